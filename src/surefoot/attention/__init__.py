@@ -1,0 +1,1 @@
+"""Paged attention: the public calls, their checks, and the backends behind them."""

@@ -1,0 +1,41 @@
+"""The requests of one step."""
+
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+
+from surefoot import checks
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Integer tensors on the device, describing any mix of prefill, draft verification and decode.
+
+    cu_seqlens_q:  ``[requests + 1]``; request r owns rows ``cu_seqlens_q[r]:cu_seqlens_q[r + 1]`` of q.
+    seq_lens:      ``[requests]``; its number of keys, the new tokens included.
+    block_table:   ``[requests, pages per request]``; its pages, in order.
+    kv_starts:     ``[requests]``; the slot of its first key, counted through its pages. Default 0.
+    max_query_len: a hint that lets a decode-only step skip a launch. A wrong one costs time, not correctness.
+    """
+
+    cu_seqlens_q: torch.Tensor
+    seq_lens: torch.Tensor
+    block_table: torch.Tensor
+    _: KW_ONLY
+    kv_starts: torch.Tensor | None = None
+    max_query_len: int | None = None
+
+    def __post_init__(self) -> None:
+        checks.tensor("seq_lens", self.seq_lens, ("requests",), checks.INTEGERS)
+        requests, device = self.seq_lens.shape[0], self.seq_lens.device
+        checks.tensor("cu_seqlens_q", self.cu_seqlens_q, (requests + 1,), checks.INTEGERS, device)
+        checks.tensor("block_table", self.block_table, (requests, "pages per request"), checks.INTEGERS, device)
+        if self.kv_starts is not None:
+            checks.tensor("kv_starts", self.kv_starts, (requests,), checks.INTEGERS, device)
+        if self.max_query_len is not None:
+            checks.integer("max_query_len", self.max_query_len, 0, 2**63 - 1)
+
+
+def tensors_of(batch: Batch) -> dict[str, torch.Tensor]:
+    named = {"cu_seqlens_q": batch.cu_seqlens_q, "seq_lens": batch.seq_lens, "block_table": batch.block_table}
+    return named if batch.kv_starts is None else {**named, "kv_starts": batch.kv_starts}

@@ -1,0 +1,85 @@
+"""A spec and its limits, bound to a backend on a device. Both public forms of the call run through one."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from surefoot import settings
+from surefoot.attention import value_checks
+from surefoot.attention.backend import Backend, Call
+from surefoot.attention.batch import Batch
+from surefoot.attention.layouts import require_aligned
+from surefoot.attention.spec import MAX_HEAD_DIM, AttentionSpec, Limits
+from surefoot.attention.torch_backend import TorchBackend
+from surefoot.attention.triton_backend import TritonBackend
+from surefoot.attention.workspace import Ceiling, ceiling_of, lay_out
+from surefoot.devices import gpu_of, is_capturing
+from surefoot.runtime.backends import Choice, choose, triton_obstacle
+
+
+class Engine(NamedTuple):
+    """Holds nothing that changes, so any number of instances and threads can share one."""
+
+    key: str  # stands for the engine in a compiled graph, and is the same in every process
+    spec: AttentionSpec
+    limits: Limits
+    workspace_bytes: int
+    backend: Backend
+    checks_values: bool
+
+    def plan(self, workspace: torch.Tensor, batch: Batch) -> None:
+        if self.checks_values and not is_capturing(workspace.device):
+            value_checks.check_lengths(batch, self.limits)
+        self.backend.plan(workspace, batch)
+
+    def attend(self, workspace: torch.Tensor, batch: Batch, call: Call) -> None:
+        if self.checks_values and not is_capturing(workspace.device):
+            value_checks.check_pages(batch, self.spec, call.q.shape[0], call.k.stored)
+        if isinstance(
+            self.backend, TorchBackend
+        ):  # it could take any layout, but then code would break on reaching a GPU
+            for name, tensor in (
+                ("q", call.q),
+                ("cache.k", call.k.stored),
+                ("cache.v", call.v.stored),
+                ("out", call.out),
+            ):
+                require_aligned(name, tensor)
+        self.backend.attend(workspace, batch, call)
+
+
+ENGINES: dict[str, Engine] = {}
+
+
+def choose_backend(asked: str, device: torch.device, *dtypes: torch.dtype) -> Choice:
+    obstacles = {
+        "hopper": "this release has no Hopper kernels",
+        "triton": triton_obstacle(device, *dtypes),
+        "torch": None,
+    }
+    return choose(asked, settings.ATTENTION, obstacles, device)
+
+
+def engine_for(spec: AttentionSpec, limits: Limits, device: torch.device, choice: Choice) -> Engine:
+    """Loads every kernel that the spec can need."""
+    return _engine(spec, limits, device, choice.name, ceiling_of(limits), settings.CHECK.get())
+
+
+@functools.cache
+def _engine(
+    spec: AttentionSpec, limits: Limits, device: torch.device, name: str, ceiling: Ceiling, checks_values: bool
+) -> Engine:
+    settings.validate()
+    layout = lay_out(spec, limits, gpu_of(device), ceiling)
+    backend = TorchBackend(spec) if name == "torch" else TritonBackend(spec, limits, layout, device)
+    key = repr((spec, limits, str(device), name, layout.size, checks_values))
+    return ENGINES.setdefault(key, Engine(key, spec, limits, layout.size, backend, checks_values))
+
+
+def has_kernels(rows: torch.Tensor, *other_dtypes: torch.dtype) -> bool:
+    """For the operations that take no ``backend``: whether "auto" means kernels for these rows of heads."""
+    head_dim = rows.shape[-1]
+    if head_dim % 8 or head_dim > MAX_HEAD_DIM:
+        return False
+    return choose_backend("auto", rows.device, rows.dtype, *other_dtypes).name != "torch"

@@ -1,0 +1,1 @@
+"""Portable Triton kernels for attention. `worklist` explains how they fit together."""

@@ -1,0 +1,74 @@
+"""GQA packing: from a tile's rows to tokens and heads, and from those to addresses."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from surefoot.attention.kernels.arguments import AttendConstants, Extent, Lane, Lse, Rows
+from surefoot.runtime.kernels.common import LN_2, is_given
+
+
+class Packed(NamedTuple):
+    """What each row of a tile stands for."""
+
+    token: tl.tensor
+    head: tl.tensor
+    live: tl.tensor
+
+
+@triton.jit
+def unpack(
+    rows: tl.tensor, row_stop: tl.tensor, first_token: tl.tensor, kv_head: tl.tensor, extent: Extent, C: AttendConstants
+) -> Packed:
+    token = first_token + rows // C.GROUP
+    return Packed(token, kv_head * C.GROUP + rows % C.GROUP, (rows < row_stop) & (token < extent.tokens))
+
+
+@triton.jit
+def load_vectors(starts: tl.tensor, live: tl.tensor, C: AttendConstants) -> tl.tensor:
+    """One head's vector from each address, padded with zeros to DIMS. Dead rows are zeros, whatever memory holds."""
+    pointers, mask = _vectors(starts, live, C)
+    return tl.load(pointers, mask=mask, other=0.0)
+
+
+@triton.jit
+def store_vectors(starts: tl.tensor, values: tl.tensor, live: tl.tensor, C: AttendConstants) -> None:
+    pointers, mask = _vectors(starts, live, C)
+    tl.store(pointers, values, mask=mask)
+
+
+@triton.jit
+def _vectors(starts: tl.tensor, live: tl.tensor, C: AttendConstants) -> tuple[tl.tensor, tl.tensor]:
+    dims = tl.arange(0, C.DIMS)
+    mask = tl.expand_dims(live, -1)
+    if C.HEAD_DIM < C.DIMS:
+        mask = mask & (dims < C.HEAD_DIM)
+    return tl.expand_dims(starts, -1) + dims, mask
+
+
+@triton.jit
+def load_rows(tensor: Rows, rows: Packed, C: AttendConstants) -> tl.tensor:
+    return load_vectors(tensor.base + rows.token * tensor.token_stride + rows.head * tensor.head_stride, rows.live, C)
+
+
+@triton.jit
+def store_result(out: Rows, lse: Lse, rows: Packed, values: tl.tensor, log2_sum: tl.tensor, C: AttendConstants) -> None:
+    store_vectors(out.base + rows.token * out.token_stride + rows.head * out.head_stride, values, rows.live, C)
+    wanted = rows.live & is_given(lse.base)
+    tl.store(lse.base + rows.token * lse.token_stride + rows.head, log2_sum * LN_2, mask=wanted)
+
+
+@triton.jit
+def partial_addresses(
+    lane: Lane,
+    slot: tl.tensor,
+    kv_head: tl.tensor,
+    row: tl.tensor,
+    extent: Extent,
+    ROWS: tl.constexpr,
+    C: AttendConstants,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where a piece's output vector and its LSE are kept."""
+    index = (slot * extent.heads + kv_head) * ROWS + row
+    return lane.partial_out + index * C.HEAD_DIM, lane.partial_lse + index

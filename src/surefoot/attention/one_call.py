@@ -1,0 +1,137 @@
+"""Attention in one call, for scripts and tests: the spec and the limits are read off the tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surefoot import checks
+from surefoot.attention.backend import Call
+from surefoot.attention.batch import Batch
+from surefoot.attention.cache import KVCache
+from surefoot.attention.engine import choose_backend, engine_for
+from surefoot.attention.kernels.arguments import LONGEST
+from surefoot.attention.layouts import Scaled, aligned
+from surefoot.attention.spec import AttentionSpec, Limits
+from surefoot.runtime.variant import next_power_of_2
+
+
+def paged_attention(
+    q: Tensor,
+    cache: KVCache,
+    batch: Batch,
+    *,
+    scale: float | None = None,
+    causal: bool = True,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    return_lse: bool = False,
+    backend: str = "auto",
+) -> Any:
+    """Plan and attend. Returns ``out``, or ``(out, lse)`` with ``return_lse``.
+
+    q, out:              ``[tokens, q_heads, head_dim]``
+    lse:                 float32 ``[tokens, q_heads]``, natural log
+    sinks, alibi_slopes: ``[q_heads]``
+
+    Unlike `PagedAttention`, it converts the batch's tensors, sinks and slopes, and copies a q that is not aligned.
+    It never copies the cache.
+    """
+    checks.instance("cache", cache, KVCache)
+    checks.instance("batch", batch, Batch)
+    device = cache.k.device
+    checks.tensor("q", q, ("tokens", "q_heads", cache.k.shape[3]), checks.FLOATS, device)
+    checks.switch("causal", causal)
+    out, lse = (_operator if torch.compiler.is_compiling() else _attend)(
+        q.detach(),
+        *cache._keys,
+        *cache._values,
+        _as_int32(batch.cu_seqlens_q, device),
+        _as_int32(batch.seq_lens, device),
+        _as_int32(batch.block_table, device),
+        None if batch.kv_starts is None else _as_int32(batch.kv_starts, device),
+        batch.max_query_len,
+        q.shape[2] ** -0.5 if scale is None else checks.number("scale", scale),
+        causal,
+        None if window is None else checks.integer("window", window, 1, 2**63 - 1),
+        None if softcap is None else checks.number("softcap", softcap, least=0),
+        _per_head("sinks", sinks, q),
+        _per_head("alibi_slopes", alibi_slopes, q),
+        bool(return_lse),
+        backend,
+    )
+    return (out, lse) if return_lse else out
+
+
+def _as_int32(tensor: Tensor, device: torch.device) -> Tensor:
+    if tensor.dtype == torch.int64:  # a value past 32 bits must stay out of range, not wrap into it
+        tensor = tensor.clamp(-(2**31), 2**31 - 1)
+    return tensor.to(device, torch.int32).contiguous()
+
+
+def _per_head(name: str, values: Tensor | None, q: Tensor) -> Tensor | None:
+    if values is None:
+        return None
+    checks.tensor(name, values, (q.shape[1],), (*checks.FLOATS, torch.float64))
+    return values.detach().to(q.device, torch.float32).contiguous()
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    k_scale: float,
+    k_scale_tensor: Tensor | None,
+    v: Tensor,
+    v_scale: float,
+    v_scale_tensor: Tensor | None,
+    cu_seqlens_q: Tensor,
+    seq_lens: Tensor,
+    block_table: Tensor,
+    kv_starts: Tensor | None,
+    max_query_len: int | None,
+    scale: float,
+    causal: bool,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    slopes: Tensor | None,
+    return_lse: bool,
+    backend: str,
+) -> tuple[Tensor, Tensor]:
+    spec = AttentionSpec(
+        q_heads=q.shape[1],
+        kv_heads=k.shape[2],
+        head_dim=q.shape[2],
+        page_size=k.shape[1] if block_table.shape[1] > 1 and k.shape[1] else None,
+        dtype=q.dtype,
+        kv_dtype=k.dtype,
+        causal=causal,
+        window=window,
+        softcap=softcap,
+        sinks=sinks is not None,
+        alibi=slopes is not None,
+    )
+    # Rounded up, so that a few engines serve batches of every size.
+    requests, tokens = next_power_of_2(seq_lens.shape[0]), next_power_of_2(q.shape[0])
+    limits = Limits(max_requests=requests, max_tokens=tokens, max_context=LONGEST)
+    engine = engine_for(spec, limits, q.device, choose_backend(backend, q.device, q.dtype, k.dtype))
+
+    out, lse = _results(q, return_lse)
+    workspace = torch.empty(engine.workspace_bytes, dtype=torch.uint8, device=q.device)
+    batch = Batch(cu_seqlens_q, seq_lens, block_table, kv_starts=kv_starts, max_query_len=max_query_len)
+    keys, values = Scaled(k, k_scale, k_scale_tensor), Scaled(v, v_scale, v_scale_tensor)
+    engine.plan(workspace, batch)
+    engine.attend(
+        workspace, batch, Call(aligned(q), keys, values, out, lse if return_lse else None, scale, sinks, slopes)
+    )
+    return out, lse
+
+
+def _results(q: Tensor, return_lse: bool) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), q.new_empty(q.shape[:2] if return_lse else (0,), dtype=torch.float32)
+
+
+_operator = torch.library.custom_op("surefoot::paged_attention", _attend, mutates_args=())
+_operator.register_fake(lambda q, *rest: _results(q, return_lse=rest[-2]))

@@ -1,0 +1,163 @@
+"""Attention for servers: size once, plan once a step, call once a layer."""
+
+import torch
+
+from surefoot import checks, settings
+from surefoot.attention import operators
+from surefoot.attention.backend import Call
+from surefoot.attention.batch import Batch, tensors_of
+from surefoot.attention.cache import KVCache
+from surefoot.attention.engine import choose_backend, engine_for
+from surefoot.attention.spec import AttentionSpec, Limits, require_spec_and_limits
+from surefoot.attention.workspace import ALIGNMENT
+from surefoot.devices import DeviceLike, resolve
+from surefoot.errors import InputError, WorkspaceError
+
+
+class PagedAttention:
+    """Paged attention for one spec within fixed limits. Its kernels are loaded and its memory is taken here.
+
+    ``workspace`` is a uint8 tensor of at least `workspace_bytes`, which need not be zeroed; without one, the instance
+    allocates its own. An instance serves one stream at a time. On the GPU backends, `plan` and the call never wait
+    for the GPU and can be captured in a CUDA graph.
+    """
+
+    def __init__(
+        self,
+        spec: AttentionSpec,
+        limits: Limits,
+        *,
+        device: DeviceLike = "cuda",
+        workspace: torch.Tensor | None = None,
+        backend: str = "auto",
+    ) -> None:
+        require_spec_and_limits(spec, limits)
+        settings.validate()
+        self.spec, self.limits, self.device = spec, limits, resolve(device)
+        self._choice = choose_backend(backend, self.device, spec.dtype, spec.cache_dtype)
+        self._engine = engine_for(spec, limits, self.device, self._choice)
+        self.backend, self.workspace_bytes = self._choice.name, self._engine.workspace_bytes
+        if workspace is None:
+            workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self.device)
+        self._workspace = _checked_workspace(workspace, self.workspace_bytes, self.device)
+        self._batch: Batch | None = None
+
+    def plan(self, batch: Batch) -> None:
+        """Schedule a step. The batch's int32 tensors are borrowed until the next `plan`."""
+        self._batch = None  # after a refused batch, no call may run on the plan before it
+        checks.instance("batch", batch, Batch)
+        if self.spec.page_size is None and batch.block_table.shape[1] > 1:
+            raise InputError(
+                f"block_table has {batch.block_table.shape[1]} columns, but with page_size=None a request has one "
+                "page. Give the spec the cache's page size."
+            )
+        if batch.seq_lens.shape[0] > self.limits.max_requests:
+            raise InputError(
+                f"batch has {batch.seq_lens.shape[0]} requests, and max_requests is {self.limits.max_requests}. "
+                "Split the batch or raise the limit."
+            )
+        for name, tensor in tensors_of(batch).items():
+            if tensor.dtype != torch.int32 or tensor.device != self.device or tensor.stride(-1) != 1:
+                checks.tensor(name, tensor, tensor.shape, (torch.int32,), self.device)
+                checks.unit_stride(name, tensor)
+        if torch.compiler.is_compiling():
+            tensors = batch.cu_seqlens_q, batch.seq_lens, batch.block_table, batch.kv_starts
+            operators.plan(self._engine.key, self._workspace, *tensors)
+        else:
+            self._engine.plan(self._workspace, batch)
+        self._batch = batch
+
+    def __call__(
+        self,
+        q: torch.Tensor,
+        cache: KVCache,
+        *,
+        out: torch.Tensor | None = None,
+        lse: torch.Tensor | None = None,
+        scale: float | None = None,
+        sinks: torch.Tensor | None = None,
+        alibi_slopes: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Attend for one layer of the planned step. With ``out`` given, the GPU backends allocate nothing.
+
+        q, out:              ``[tokens, q_heads, head_dim]``
+        lse:                 float32 ``[tokens, q_heads]``; filled with the natural log of the softmax's denominator
+        sinks, alibi_slopes: float32 ``[q_heads]``; required exactly when the spec has them
+        """
+        spec, batch = self.spec, self._batch
+        if batch is None:
+            raise InputError("There is no plan yet; call plan(batch) before the attention.")
+        self._check_inputs(q, cache)
+        if out is None:
+            out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
+        elif not isinstance(out, torch.Tensor) or (out.shape, out.dtype, out.device) != (q.shape, q.dtype, self.device):
+            checks.tensor("out", out, q.shape, (q.dtype,), self.device)
+        if lse is not None:
+            checks.tensor("lse", lse, q.shape[:2], (torch.float32,), self.device)
+            checks.unit_stride("lse", lse)
+        if spec.sinks or sinks is not None:
+            self._check_per_head("sinks", sinks, "sinks", spec.sinks)
+        if spec.alibi or alibi_slopes is not None:
+            self._check_per_head("alibi_slopes", alibi_slopes, "alibi", spec.alibi)
+        scale = spec.head_dim**-0.5 if scale is None else checks.number("scale", scale)
+
+        if torch.compiler.is_compiling():
+            step = batch.cu_seqlens_q, batch.seq_lens, batch.block_table, batch.kv_starts, batch.max_query_len
+            layer = q, *cache._keys, *cache._values, out, lse, scale, sinks, alibi_slopes
+            with torch.no_grad():
+                operators.attend(self._engine.key, self._workspace, *step, *layer)
+        else:
+            call = Call(q, cache._keys, cache._values, out, lse, scale, sinks, alibi_slopes)
+            self._engine.attend(self._workspace, batch, call)
+        return out
+
+    def explain(self) -> str:
+        """The backend and tiles that were chosen, and why the other backends were not."""
+        details = [*self._engine.backend.describe(), f"workspace: {self.workspace_bytes:,} bytes"]
+        return self._choice.explain(details)
+
+    def _check_inputs(self, q: torch.Tensor, cache: KVCache) -> None:
+        """This runs for every layer, so each quick comparison guards the slower check that words the error."""
+        spec, device = self.spec, self.device
+        shape = q.shape if isinstance(q, torch.Tensor) else ()
+        if len(shape) != 3 or (shape[1], shape[2], q.dtype, q.device) != (
+            spec.q_heads,
+            spec.head_dim,
+            spec.dtype,
+            device,
+        ):
+            checks.tensor("q", q, ("tokens", spec.q_heads, spec.head_dim), (spec.dtype,), device)
+        if q.shape[0] > self.limits.max_tokens:
+            raise InputError(
+                f"q has {q.shape[0]} tokens, and max_tokens is {self.limits.max_tokens}. "
+                "Split the batch or raise the limit."
+            )
+        checks.instance("cache", cache, KVCache)
+        k = cache.k
+        _, page_size, heads, head_dim = k.shape
+        wanted = (spec.page_size or page_size, spec.kv_heads, spec.head_dim, spec.cache_dtype, device)
+        if (page_size, heads, head_dim, k.dtype, k.device) != wanted:
+            checks.tensor("cache.k", k, ("pages", spec.page_size or "page_size", *wanted[1:3]), wanted[3:4], device)
+
+    def _check_per_head(self, name: str, values: torch.Tensor | None, field: str, declared: bool) -> None:
+        if values is None or not declared:
+            state = "missing" if values is None else "given"
+            raise InputError(f"{name} is {state}, but the spec has {field}={declared}; make the two agree.")
+        checks.tensor(name, values, (self.spec.q_heads,), (torch.float32,), self.device)
+        checks.unit_stride(name, values)
+
+
+def _checked_workspace(workspace: torch.Tensor, size: int, device: torch.device) -> torch.Tensor:
+    try:
+        checks.tensor("workspace", workspace, ("bytes",), (torch.uint8,), device)
+        checks.unit_stride("workspace", workspace)
+    except InputError as error:
+        raise WorkspaceError(*error.args) from None
+    if workspace.numel() < size:
+        raise WorkspaceError(
+            f"workspace has {workspace.numel()} bytes, and this spec and these limits need {size}. "
+            "Allocate workspace_bytes(spec, limits), or set max_workspace_bytes to split less."
+        )
+    if workspace.data_ptr() % ALIGNMENT:
+        raise WorkspaceError(f"workspace starts at {workspace.data_ptr():#x}; it must be aligned to {ALIGNMENT} bytes.")
+    return workspace

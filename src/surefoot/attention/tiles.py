@@ -1,0 +1,95 @@
+"""Tile shapes: the ones measured on the H100, and the rule that shrinks them to fit any GPU."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from surefoot.attention.spec import AttentionSpec
+from surefoot.devices import Gpu
+from surefoot.runtime.variant import next_power_of_2
+
+_SMALLEST = 16  # the least extent of a matrix product
+_RESERVED_BYTES = 1024  # of shared memory, by the driver for each resident program
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int  # packed query rows in a tile
+    keys: int  # keys in a block
+    warps: int
+    stages: int
+    programs: int  # resident on one SM
+    tile_cost: int  # of starting and finishing a tile, in blocks
+    least_piece: int  # a split leaves no piece with fewer blocks
+
+
+class Tilings(NamedTuple):
+    decode: Tiling
+    prefill: Tiling
+
+
+# By the padded head dim, for 16-bit queries. Measured on an H100 80GB HBM3 with the cases of `surefoot bench`; the rows
+# for 512 are not measured.
+_DECODE = {
+    64: Tiling(rows=16, keys=64, warps=4, stages=3, programs=4, tile_cost=1, least_piece=2),
+    128: Tiling(rows=16, keys=64, warps=4, stages=3, programs=3, tile_cost=1, least_piece=2),
+    256: Tiling(rows=16, keys=32, warps=4, stages=3, programs=2, tile_cost=1, least_piece=4),
+    512: Tiling(rows=16, keys=32, warps=4, stages=2, programs=2, tile_cost=1, least_piece=4),
+}
+_PREFILL = {
+    64: Tiling(rows=128, keys=64, warps=4, stages=3, programs=2, tile_cost=2, least_piece=6),
+    128: Tiling(rows=128, keys=64, warps=8, stages=3, programs=1, tile_cost=2, least_piece=6),
+    256: Tiling(rows=128, keys=64, warps=8, stages=2, programs=1, tile_cost=2, least_piece=6),
+    512: Tiling(rows=32, keys=32, warps=8, stages=2, programs=1, tile_cost=2, least_piece=8),
+}
+# True float32 has no tensor cores, and its products live in registers.
+_FLOAT32 = Tilings(
+    Tiling(rows=16, keys=32, warps=4, stages=2, programs=2, tile_cost=1, least_piece=2),
+    Tiling(rows=32, keys=32, warps=8, stages=2, programs=2, tile_cost=1, least_piece=4),
+)
+
+
+def padded_dim(head_dim: int) -> int:
+    return max(_SMALLEST, next_power_of_2(head_dim))
+
+
+def choose_tilings(spec: AttentionSpec, gpu: Gpu) -> Tilings:
+    dims = max(64, padded_dim(spec.head_dim))
+    decode, prefill = _FLOAT32 if spec.dtype == torch.float32 else (_DECODE[dims], _PREFILL[dims])
+    prefill = _fit(prefill, spec, gpu)
+    # A decode tile takes a whole GQA group if it can, so that each key is read once. It divides a prefill tile.
+    rows = min(max(decode.rows, next_power_of_2(spec.group)), 32, prefill.rows)
+    return Tilings(_fit(replace(decode, rows=rows), spec, gpu), prefill)
+
+
+def shared_bytes(tiling: Tiling, spec: AttentionSpec, gpu: Gpu) -> int:
+    """A bound on the shared memory that Triton gives the kernel. The cross-compile tests hold it to that."""
+    dims, size = padded_dim(spec.head_dim), spec.dtype.itemsize
+    # The warpgroup instructions of Hopper and Blackwell read their operands from shared memory, which takes a buffer.
+    asynchronous = gpu.capability in range(90, 120) and tiling.rows >= 64
+    buffers = max(1, tiling.stages - (not asynchronous))
+    blocks = 2 * buffers * tiling.keys * dims * spec.cache_dtype.itemsize
+    converted = 0 if spec.cache_dtype == spec.dtype else (1 + asynchronous) * tiling.keys * dims * size
+    queries_and_weights = tiling.rows * (dims + (0 if asynchronous else tiling.keys)) * size
+    return blocks + converted + queries_and_weights + 2048
+
+
+def _fit(tiling: Tiling, spec: AttentionSpec, gpu: Gpu) -> Tiling:
+    for candidate in _ever_smaller(tiling):
+        needed = shared_bytes(candidate, spec, gpu)
+        if needed <= gpu.shared_bytes:
+            break
+    resident = (gpu.shared_bytes + _RESERVED_BYTES) // (needed + _RESERVED_BYTES)
+    return replace(candidate, programs=max(1, min(candidate.programs, resident)))
+
+
+def _ever_smaller(tiling: Tiling) -> Iterator[Tiling]:
+    """Gives up first what costs the least speed."""
+    yield tiling
+    for field, least in (("stages", 2), ("keys", 32), ("rows", 64), ("keys", _SMALLEST), ("rows", _SMALLEST)):
+        while (value := getattr(tiling, field)) > least:
+            tiling = replace(tiling, **{field: value - 1 if field == "stages" else value // 2})
+            yield tiling
+    yield replace(tiling, stages=1)

@@ -1,0 +1,72 @@
+"""The benchmark's results as tables."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from surefoot.bench.runner import OURS, Result, Timing
+
+_COMPUTE_BOUND = 100  # operations per byte, past which a case is rated in TFLOP/s
+
+
+def print_tables(results: Sequence[Result]) -> None:
+    console = Console(markup=False, highlight=False, width=240)
+    for group, members in groupby(results, key=lambda result: result.group):
+        console.print(
+            f"\n{group}: µs per call. A ratio is the rival's time over Surefoot's; above 1, Surefoot is faster."
+        )
+        console.print(_table(list(members)))
+
+
+def problems(results: Sequence[Result]) -> Iterator[str]:
+    for result in results:
+        yield from (
+            f"{result.case}, {name}: {timing.problem}" for name, timing in result.timings.items() if timing.problem
+        )
+
+
+def _table(results: list[Result]) -> Table:
+    rivals = [name for name in dict.fromkeys(name for result in results for name in result.timings) if name != OURS]
+    table = Table("case", box=box.SIMPLE_HEAD, show_edge=False)
+    for heading in (OURS, "rate", "host", *rivals):
+        table.add_column(heading, justify="right")
+    for result in results:
+        ours = result.timings[OURS]
+        host = "" if ours.host_us is None else f"{ours.host_us:.1f}"
+        table.add_row(result.case, _time(ours), _rate(result), host, *(_beside(result, name) for name in rivals))
+    table.add_row("geometric mean", "", "", "", *(_mean_ratio(results, name) for name in rivals))
+    return table
+
+
+def _time(timing: Timing) -> str:
+    return "failed" if timing.us is None else f"{timing.us:.1f}"
+
+
+def _rate(result: Result) -> str:
+    time = result.timings[OURS].us
+    if time is None:
+        return ""
+    if result.flops > _COMPUTE_BOUND * result.bytes_moved:
+        return f"{result.flops / time / 1e6:.0f} TFLOP/s"
+    return f"{result.bytes_moved / time / 1e6:.2f} TB/s"
+
+
+def _ratio(result: Result, rival: str) -> float | None:
+    ours, theirs = result.timings[OURS].us, result.timings.get(rival, Timing()).us
+    return theirs / ours if ours and theirs else None
+
+
+def _beside(result: Result, rival: str) -> str:
+    if rival not in result.timings:
+        return ""
+    ratio = _ratio(result, rival)
+    return _time(result.timings[rival]) + (f" ({ratio:.2f}x)" if ratio else "")
+
+
+def _mean_ratio(results: list[Result], rival: str) -> str:
+    ratios = [ratio for result in results if (ratio := _ratio(result, rival))]
+    return f"{statistics.geometric_mean(ratios):.2f}x" if ratios else ""

@@ -1,0 +1,99 @@
+"""The standard cases, read from workloads.json."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from importlib import resources
+
+import torch
+
+from surefoot.errors import InputError
+
+
+@dataclass(frozen=True)
+class AttentionWorkload:
+    name: str
+    group: str
+    heads: tuple[int, int, int]  # query heads, KV heads, head dim
+    requests: tuple[tuple[int, int, int], ...]  # count, new tokens, total tokens
+    window: int | None = None
+    kv_dtype: torch.dtype = torch.bfloat16
+    page_size: int = 16
+
+    @property
+    def lengths(self) -> list[tuple[int, int]]:
+        """Each request's new and total tokens."""
+        return [(new, total) for count, new, total in self.requests for _ in range(count)]
+
+    @property
+    def bytes_moved(self) -> int:
+        """Each visible key and value read once, the queries read and the output written."""
+        q_heads, kv_heads, head_dim = self.heads
+        keys = sum(min(total, (self.window or total) + new - 1) for new, total in self.lengths)
+        tokens = sum(new for new, _ in self.lengths)
+        return 2 * head_dim * (keys * kv_heads * self.kv_dtype.itemsize + tokens * q_heads * 2)
+
+    @property
+    def flops(self) -> int:
+        """Of the two products, over the pairs that the mask lets through."""
+        q_heads, _, head_dim = self.heads
+        seen = (
+            min(keys, self.window or keys) for new, total in self.lengths for keys in range(total - new + 1, total + 1)
+        )
+        return 4 * q_heads * head_dim * sum(seen)
+
+
+@dataclass(frozen=True)
+class SamplingWorkload:
+    name: str
+    group: str
+    vocab: int
+    rows: int
+    temperature: float
+    top_k: int | None = None
+    top_p: float | None = None
+
+    @property
+    def bytes_moved(self) -> int:
+        return 4 * self.rows * self.vocab
+
+    @property
+    def flops(self) -> int:
+        return 0
+
+
+Workload = AttentionWorkload | SamplingWorkload
+
+
+def standard() -> list[Workload]:
+    cases = json.loads(resources.files(__package__).joinpath("workloads.json").read_text(encoding="utf-8"))
+    attention = [
+        AttentionWorkload(
+            case["name"],
+            case["group"],
+            tuple(case["heads"]),
+            tuple(map(tuple, case["requests"])),
+            case.get("window"),
+            getattr(torch, case.get("kv_dtype", "bfloat16")),
+        )
+        for case in cases["attention"]
+    ]
+    sampling = [
+        SamplingWorkload(f"{mode}-{rows}", "sampling", cases["sampling"]["vocab"], rows, **parameters)
+        for mode, parameters in cases["sampling"]["modes"].items()
+        for rows in cases["sampling"]["batches"]
+    ]
+    return [*attention, *sampling]
+
+
+def select(patterns: Sequence[str]) -> list[Workload]:
+    cases = standard()
+
+    def matches(case: Workload, pattern: str) -> bool:
+        return fnmatchcase(case.name, pattern) or case.group == pattern
+
+    for pattern in patterns:
+        if not any(matches(case, pattern) for case in cases):
+            raise InputError(f"--case {pattern!r} matches none of: {', '.join(case.name for case in cases)}.")
+    return [case for case in cases if any(matches(case, pattern) for pattern in patterns)]

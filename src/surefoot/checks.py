@@ -1,0 +1,78 @@
+"""Argument checks that all public calls share. They look at shapes and types, never at a tensor's values."""
+
+import math
+import numbers
+from collections.abc import Sequence
+
+import torch
+
+from surefoot.errors import InputError
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def tensor(
+    name: str,
+    value: object,
+    shape: Sequence[int | str],
+    dtypes: Sequence[torch.dtype],
+    device: torch.device | None = None,
+) -> None:
+    """Require a tensor. In ``shape``, a string names a dimension that may have any size."""
+    if not isinstance(value, torch.Tensor):
+        raise InputError(f"{name} is a {type(value).__name__}; it must be a torch.Tensor.")
+    if value.ndim != len(shape) or any(
+        not isinstance(wanted, str) and found != wanted for found, wanted in zip(value.shape, shape, strict=True)
+    ):
+        raise InputError(f"{name} has shape {list(value.shape)}; it must be [{', '.join(map(str, shape))}].")
+    if value.dtype not in dtypes:
+        raise InputError(f"{name} is {dtype_name(value.dtype)}; convert it to {_either(dtypes)}.")
+    if device is not None and value.device != device:
+        raise InputError(f"{name} is on {value.device}; move it to {device}.")
+
+
+def unit_stride(name: str, value: torch.Tensor) -> None:
+    if value.stride(-1) != 1 and value.shape[-1] > 1 and value.numel():
+        raise InputError(f"{name} has strides {list(value.stride())}; the last must be 1. Use .contiguous().")
+
+
+def dtype(name: str, value: object, allowed: Sequence[torch.dtype]) -> None:
+    if value not in allowed:
+        raise InputError(f"{name} is {dtype_name(value)}; it must be the torch dtype {_either(allowed)}.")
+
+
+def integer(name: str, value: object, least: int, most: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)) or not least <= int(value) <= most:
+        raise InputError(f"{name} is {value!r}; it must be an integer from {least:,} to {most:,}.")
+    return int(value)
+
+
+def number(name: str, value: object, least: float = -math.inf, most: float = math.inf) -> float:
+    """Require a number in a range, and one that float32 can hold."""
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, (int, float, numbers.Real))
+        or not max(least, -3.4e38) <= value <= min(most, 3.4e38)  # type: ignore[operator]
+    ):
+        bounds = f" from {least:g} to {most:g}" if most < math.inf else f" of at least {least:g}"
+        raise InputError(f"{name} is {value!r}; it must be a finite number{bounds if least > -math.inf else ''}.")
+    return float(value)
+
+
+def instance(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise InputError(f"{name} is a {type(value).__name__}; it must be a {kind.__name__}.")
+
+
+def switch(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise InputError(f"{name} is a {type(value).__name__}; it must be True or False.")
+
+
+def _either(dtypes: Sequence[torch.dtype]) -> str:
+    return " or ".join(map(dtype_name, dtypes))

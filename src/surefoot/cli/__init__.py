@@ -1,0 +1,1 @@
+"""The `surefoot` command: one module per subcommand."""

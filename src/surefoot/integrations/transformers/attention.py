@@ -1,0 +1,148 @@
+"""Transformers' attention interface, on top of `PagedAttention`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from surefoot.attention.batch import Batch
+from surefoot.attention.cache import KVCache
+from surefoot.attention.kernels.arguments import LONGEST
+from surefoot.attention.layouts import aligned
+from surefoot.attention.one_call import paged_attention
+from surefoot.attention.server import PagedAttention
+from surefoot.attention.spec import AttentionSpec, Limits
+from surefoot.errors import InputError
+from surefoot.integrations.transformers.masks import ADVICE, Mask
+from surefoot.runtime.variant import next_power_of_2
+
+# Keyword arguments with which a model asks for more than Surefoot computes.
+_UNSUPPORTED = {
+    "position_bias": "an additive position bias",
+    "head_mask": "a head mask",
+    "indices": "sparse attention",
+    "block_indices": "sparse attention",
+    "sinks": "sinks other than s_aux",
+    "output_attentions": "the attention weights",
+}
+
+_backends_seen: ContextVar[set[str] | None] = ContextVar("backends_seen", default=None)
+
+
+@contextmanager
+def recording_backends() -> Iterator[set[str]]:
+    """Collects the backends that serve a model inside the block. It stays empty if the model goes around Surefoot."""
+    seen: set[str] = set()
+    token = _backends_seen.set(seen)
+    try:
+        yield seen
+    finally:
+        _backends_seen.reset(token)
+
+
+def attention_forward(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: object,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """``query``, ``key`` and ``value`` are [batch, heads, tokens, head_dim]; the result is [batch, tokens, heads, _]."""
+    _refuse_unsupported(dropout, options)
+    mask = _mask_for(module, query, key, attention_mask, options)
+    rows, heads, tokens, head_dim = query.shape
+    if key.dtype != query.dtype or value.dtype != query.dtype:  # under autocast, rotary embedding widens q and k
+        query, key = query.to(value.dtype), key.to(value.dtype)
+    q = query.transpose(1, 2).reshape(rows * tokens, heads, head_dim)
+    cache = KVCache(_as_pages(key), _as_pages(value))
+    softcap, sinks = options.get("softcap"), options.get("s_aux")
+    sinks = None if sinks is None else sinks.detach().float().reshape(-1)
+
+    if torch.compiler.is_compiling():
+        out = paged_attention(
+            q, cache, mask.batch, scale=scaling, causal=mask.causal, window=mask.window, softcap=softcap, sinks=sinks
+        )
+    else:
+        spec = AttentionSpec(
+            q_heads=heads,
+            kv_heads=key.shape[1],
+            head_dim=head_dim,
+            page_size=None,
+            dtype=q.dtype,
+            causal=mask.causal,
+            window=mask.window,
+            softcap=softcap,
+            sinks=sinks is not None,
+        )
+        out = _planned(mask, spec, q.device)(aligned(q), cache, scale=scaling, sinks=sinks)
+        if torch.is_grad_enabled():
+            out = _NoBackward.apply(out, query, key, value)
+    return out.view(rows, tokens, heads, head_dim), None
+
+
+def _refuse_unsupported(dropout: float, options: dict[str, Any]) -> None:
+    if dropout:
+        raise InputError(f"dropout is {dropout}, and Surefoot is for inference. Call model.eval().")
+    for name, meaning in _UNSUPPORTED.items():
+        if options.get(name) is not None and options[name] is not False:
+            raise InputError(f"The model asks for {meaning} ({name}), which Surefoot does not support. {ADVICE}")
+
+
+def _mask_for(module: torch.nn.Module, query: Tensor, key: Tensor, mask: object, options: dict[str, Any]) -> Mask:
+    if mask is None:
+        causal = options.get("is_causal")
+        causal = bool(getattr(module, "is_causal", True) if causal is None else causal)
+        return Mask.whole(query, key, causal, options.get("sliding_window"))
+    if not isinstance(mask, Mask):
+        raise InputError(
+            "The attention mask is a ready-made tensor, and Surefoot does not support custom masks. Pass a 2-D "
+            f"padding mask. If the model built this one itself: {ADVICE}"
+        )
+    if (mask.batch.seq_lens.shape[0], mask.queries) != (query.shape[0], query.shape[2]):
+        raise InputError(f"The model's mask was made for other queries than the {list(query.shape)} it has. {ADVICE}")
+    return mask
+
+
+def _as_pages(states: Tensor) -> Tensor:
+    pages = states.transpose(1, 2)
+    return pages if pages.stride(-1) == 1 else pages.contiguous()
+
+
+def _planned(mask: Mask, spec: AttentionSpec, device: torch.device) -> PagedAttention:
+    """The first layer of a kind plans the step, and the others use its plan."""
+    if (spec, device) not in mask.plans:
+        batch = mask.batch
+        requests = batch.seq_lens.shape[0]
+        tokens = next_power_of_2(requests * mask.queries)
+        limits = Limits(max_requests=next_power_of_2(requests), max_tokens=tokens, max_context=LONGEST)
+        attention = PagedAttention(spec, limits, device=device)
+        attention.plan(_moved(batch, device))
+        mask.plans[spec, device] = attention
+        if (seen := _backends_seen.get()) is not None:
+            seen.add(attention.backend)
+    return mask.plans[spec, device]
+
+
+def _moved(batch: Batch, device: torch.device) -> Batch:
+    """A model may be spread over several GPUs."""
+    assert batch.kv_starts is not None
+    tensors = (tensor.to(device) for tensor in (batch.cu_seqlens_q, batch.seq_lens, batch.block_table))
+    return Batch(*tensors, kv_starts=batch.kv_starts.to(device), max_query_len=batch.max_query_len)
+
+
+class _NoBackward(torch.autograd.Function):
+    """A forward pass with gradients on is harmless, but a backward pass that skipped attention would be wrong."""
+
+    @staticmethod
+    def forward(context: Any, out: Tensor, *inputs: Tensor) -> Tensor:
+        return out.view_as(out)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> NoReturn:
+        raise InputError(f"Surefoot's attention has no backward pass. {ADVICE}")

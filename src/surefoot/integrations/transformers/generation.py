@@ -1,0 +1,134 @@
+"""Generates text with Surefoot's attention in the model and its sampler in the loop."""
+
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from surefoot.errors import InputError, SurefootError
+from surefoot.integrations.transformers.attention import recording_backends
+from surefoot.integrations.transformers.loading import not_served
+from surefoot.integrations.transformers.stepping import GraphStepper, Stepper
+from surefoot.sampling.sampler import Sampler
+
+# Filters that a generation_config may hold and the sampler lacks, each with the value that turns it off.
+_OTHER_FILTERS = {"typical_p": 1.0, "epsilon_cutoff": 0.0, "eta_cutoff": 0.0, "top_h": None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """None stands for the model's own default. Every prompt gets the same seed, so its batch-mates do not matter."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+
+    def resolved(self, defaults: Any) -> dict[str, Any]:
+        """The sampler's arguments. A model is greedy unless its config says do_sample or a filter was asked for."""
+        off = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+        asked = {name: getattr(self, name) for name in off if getattr(self, name) is not None}
+        if not asked and not defaults.do_sample:
+            return {"temperature": 0.0, "seeds": 0}
+        for name, neutral in _OTHER_FILTERS.items():
+            if getattr(defaults, name, None) not in (None, neutral):
+                warnings.warn(
+                    f"The model's {name} is not applied: Surefoot's sampler has no such filter.", stacklevel=2
+                )
+        own = {name: getattr(defaults, name) for name in off if getattr(defaults, name, None) is not None}
+        return off | own | asked | {"seeds": self.seed}
+
+
+class Generation(NamedTuple):
+    token_ids: list[list[int]]  # each prompt's new tokens, with the one that ended it
+    seconds: float  # from the first token's logits on
+    attention_backend: str
+    sampler_backend: str
+    graphed: bool
+
+
+@torch.inference_mode()
+def generate(
+    model: Any,
+    prompts: Sequence[Sequence[int]],
+    sampling: Sampling,
+    *,
+    max_new_tokens: int,
+    graphs: bool = True,
+    on_token: Callable[[int, int], None] | None = None,
+) -> Generation:
+    """Continue a batch of tokenised prompts. ``on_token`` gets the prompt's index and each token as it is drawn."""
+    parameters = sampling.resolved(model.generation_config)
+    max_new_tokens = _within_context(model, max(map(len, prompts)), max_new_tokens)
+    tokens, mask = _pad_left(prompts, model.device)
+    if graphs and GraphStepper.suits(model):
+        stepper: Stepper = GraphStepper(model, mask, mask.shape[1] + max_new_tokens)
+    else:
+        stepper = Stepper(model, mask)
+
+    def loop(model: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, **_: Any) -> Generation:
+        with recording_backends() as backends:
+            logits = stepper.prefill(input_ids)
+        if not backends:
+            raise not_served(model.name_or_path)
+        sampler = Sampler(logits.shape[1], len(prompts), device=logits.device)
+        outputs: list[list[int]] = [[] for _ in prompts]
+        running = set(range(len(prompts)))
+        started = time.perf_counter()
+        for position in range(max_new_tokens):
+            drawn = sampler(logits_processor(input_ids, logits.float()), positions=position, **parameters)
+            # A finished row goes on being computed, so it needs a valid token even if it had nothing to draw.
+            input_ids = torch.cat([input_ids, drawn.clamp(min=0)[:, None]], dim=1)
+            ids, stops = drawn.tolist(), stopping_criteria(input_ids, None).tolist()
+            for row in sorted(running):
+                if ids[row] < 0:
+                    raise SurefootError(
+                        "The model's logits are all NaN or -inf, so no token can be drawn. Try float32."
+                    )
+                outputs[row].append(ids[row])
+                if on_token is not None:
+                    on_token(row, ids[row])
+            running -= {row for row, stop in enumerate(stops) if stop}
+            if not running:
+                break
+            logits = stepper.step(input_ids[:, -1])
+        seconds = time.perf_counter() - started
+        return Generation(outputs, seconds, "+".join(sorted(backends)), sampler.backend, stepper.graphed)
+
+    # Transformers supplies the model's stop tokens and its other logits processors, such as a repetition penalty.
+    generation: Generation = model.generate(
+        tokens,
+        attention_mask=mask,
+        custom_generate=loop,
+        max_new_tokens=max_new_tokens,
+        do_sample=False,
+        num_beams=1,
+        num_return_sequences=1,
+        use_cache=False,  # the stepper has its own
+        pad_token_id=0,
+    )
+    return generation
+
+
+def _within_context(model: Any, longest_prompt: int, max_new_tokens: int) -> int:
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if context is None or longest_prompt + max_new_tokens <= context:
+        return max_new_tokens
+    if longest_prompt >= context:
+        raise InputError(f"A prompt has {longest_prompt:,} tokens, and the model's context is {context:,}. Shorten it.")
+    room: int = context - longest_prompt
+    warnings.warn(f"The model's context of {context:,} leaves room for only {room:,} new tokens.", stacklevel=2)
+    return room
+
+
+def _pad_left(prompts: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Pads with a prompt's own first token, which a repetition penalty counts anyway."""
+    width = max(map(len, prompts))
+    tokens = [[prompt[0]] * (width - len(prompt)) + list(prompt) for prompt in prompts]
+    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+    return torch.tensor(tokens, device=device), torch.tensor(mask, device=device)

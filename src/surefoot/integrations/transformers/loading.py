@@ -1,0 +1,45 @@
+"""Loads a language model that attends through Surefoot, and its tokenizer. No code from the model's folder is run."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from surefoot.errors import InputError
+from surefoot.integrations.transformers import NAME, register
+
+
+class LanguageModel(NamedTuple):
+    model: Any
+    tokenizer: Any
+
+
+def load(name: str, device: torch.device, dtype: torch.dtype | None = None) -> LanguageModel:
+    """``name`` is a Hugging Face id, a folder, or its config.json. The default dtype is the model's; on a CPU, float32."""
+    register()
+    path = Path(name).expanduser()
+    source = str(path.parent if path.is_file() else path) if path.exists() else name
+    try:
+        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        if config.is_encoder_decoder:
+            raise ValueError("it is an encoder-decoder model, and only decoder-only ones are supported")
+        model = AutoModelForCausalLM.from_pretrained(
+            source,
+            attn_implementation=NAME,
+            dtype=dtype or (torch.float32 if device.type == "cpu" else "auto"),
+            trust_remote_code=False,
+        )
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    except Exception as error:  # Transformers, the hub and the weight readers share no error type
+        if isinstance(error, KeyError) and error.args == (NAME,):
+            raise not_served(name) from None
+        reason = str(error).strip().split("\n")[0][:500]
+        raise InputError(f"The model {name!r} cannot be loaded: {reason}") from error
+    return LanguageModel(model.to(device).eval(), tokenizer)
+
+
+def not_served(name: str) -> InputError:
+    return InputError(
+        f"The model {name!r} does not use Transformers' attention interface, so Surefoot cannot serve it."
+    )

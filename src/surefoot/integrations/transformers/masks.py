@@ -1,0 +1,130 @@
+"""Turns Transformers' description of a mask into a `Batch`, or refuses it."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers import masking_utils
+
+from surefoot.attention.batch import Batch
+from surefoot.attention.server import PagedAttention
+from surefoot.attention.spec import AttentionSpec
+from surefoot.devices import is_capturing
+from surefoot.errors import InputError
+
+MaskFunction = Callable[..., Any]
+
+ADVICE = "Load the model with another attn_implementation."
+_SLIDING = masking_utils.sliding_window_causal_mask_function(1)
+_WINDOW_OVERLAY = masking_utils.sliding_window_overlay(1)
+
+
+class Mask:
+    """What a model's layers get in place of a mask tensor. Each row of the dense cache is one request's one page."""
+
+    ndim = 4  # so that models hand it on, as they would a finished mask
+
+    def __init__(self, starts: Tensor, lengths: Tensor, queries: int, causal: bool, window: int | None) -> None:
+        rows = torch.arange(starts.shape[0] + 1, dtype=torch.int32, device=starts.device)
+        self.batch = Batch(
+            rows * queries, lengths.int(), rows[:-1, None], kv_starts=starts.int(), max_query_len=queries
+        )
+        self.queries, self.causal, self.window = queries, causal, window
+        self.plans: dict[tuple[AttentionSpec, torch.device], PagedAttention] = {}  # shared by the step's layers
+
+    @classmethod
+    def whole(cls, query: Tensor, key: Tensor, causal: bool, window: int | None) -> "Mask":
+        starts = query.new_zeros(query.shape[0], dtype=torch.int32)
+        return cls(starts, starts + key.shape[2], query.shape[2], causal, window)
+
+    def to(self, *_: object, **__: object) -> "Mask":
+        return self
+
+    def __getitem__(self, index: object) -> NoReturn:
+        _refuse_use_as_tensor()
+
+    @classmethod
+    def __torch_function__(cls, *_: object, **__: object) -> NoReturn:
+        _refuse_use_as_tensor()
+
+
+def describe_mask(
+    *,
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: MaskFunction = masking_utils.causal_mask_function,
+    attention_mask: Tensor | Mask | None = None,
+    local_size: int | None = None,
+    use_vmap: bool = False,
+    device: torch.device | str = "cpu",
+    **_: object,
+) -> Mask:
+    """Transformers' mask interface. Offsets place the queries and the cache's first slot in the whole sequence."""
+    if isinstance(attention_mask, Mask):  # `generate` builds it ahead for a static cache
+        return attention_mask
+    causal = mask_function is not masking_utils.bidirectional_mask_function
+    starts = torch.zeros(batch_size, dtype=torch.int64, device=device)
+    stops = starts + (q_offset + q_length - kv_offset if causal else kv_length)
+    slots = torch.arange(kv_length, device=device)
+
+    if attention_mask is not None:
+        real = attention_mask[:, kv_offset : kv_offset + kv_length]
+        real = torch.nn.functional.pad(real, (0, kv_length - real.shape[1])) & (slots < stops[:, None])
+        starts = torch.where(real, slots, stops[:, None]).amin(1)
+        ends = starts + real.sum(1)
+        _require(
+            (real == ((slots >= starts[:, None]) & (slots < ends[:, None]))).all(),
+            "attention_mask has a gap between real tokens. Pad on the left to generate, and on one side only.",
+        )
+        # Under a causal mask, padding on the right is seen by padding alone.
+        stops = stops if causal else ends
+
+    if causal and not _is_plain_causal(mask_function, local_size):
+        # An overlay may change nothing, as an image mask does for a prompt of text alone.
+        sizes = {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length, "device": device}
+        offsets = {"q_offset": q_offset, "kv_offset": kv_offset}
+        wanted = masking_utils.sdpa_mask(
+            **sizes, **offsets, mask_function=mask_function, use_vmap=use_vmap, allow_is_causal_skip=False
+        )
+        distance = (torch.arange(q_length, device=device) + (q_offset - kv_offset))[:, None] - slots
+        served = (distance >= 0) & (distance < local_size) if local_size else distance >= 0
+        _require(
+            ((wanted == served) | (slots < starts[:, None, None, None])).all(),
+            "This mask is not causal, sliding-window causal or fully bidirectional: Surefoot does not support packed "
+            f"sequences, chunked attention, bidirectional windows or image prefixes. {ADVICE}",
+        )
+    return Mask(starts, stops - starts, q_length, causal, local_size if causal else None)
+
+
+def _is_plain_causal(function: MaskFunction, window: int | None) -> bool:
+    """Recognises the two usual masks without evaluating them. Transformers builds the sliding one from closures."""
+    if window is None:
+        return function is masking_utils.causal_mask_function
+    if torch.compiler.is_compiling() or getattr(function, "__code__", None) is not _SLIDING.__code__:
+        return False
+    parts = _captured(function)
+    return (
+        len(parts) == 2
+        and parts[1] is masking_utils.causal_mask_function
+        and getattr(parts[0], "__code__", None) is _WINDOW_OVERLAY.__code__
+        and _captured(parts[0]) == window
+    )
+
+
+def _captured(function: Any) -> Any:
+    return function.__closure__[0].cell_contents
+
+
+def _require(condition: Tensor, message: str) -> None:
+    if torch.compiler.is_compiling() or is_capturing(condition.device):
+        torch._assert_async(condition, message)  # a graph cannot wait for the answer, but it can stop the run
+    elif not condition:
+        raise InputError(message)
+
+
+def _refuse_use_as_tensor() -> NoReturn:
+    raise InputError(f"This model computes with its attention mask itself, so Surefoot cannot serve it. {ADVICE}")

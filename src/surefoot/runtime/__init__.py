@@ -1,0 +1,1 @@
+"""Declare a kernel variant, find or compile it, and launch it."""

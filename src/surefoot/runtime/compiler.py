@@ -1,0 +1,44 @@
+"""Compiles a variant in a process of its own.
+
+That keeps Triton, its global settings and its crashes out of the serving process, confines its scratch files to a
+folder of our choosing, and lets threads compile in parallel.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from surefoot.errors import BundleError
+from surefoot.runtime.store import Binary
+from surefoot.runtime.variant import Variant
+
+
+def compile_variant(variant: Variant, arch: str, scratch: Path) -> Binary:
+    """Needs no GPU. Temporary files go under ``scratch`` and are removed."""
+    with tempfile.TemporaryDirectory(prefix="compile-", dir=scratch, ignore_cleanup_errors=True) as folder:
+        result = Path(folder, "result")
+        worker = subprocess.run(
+            [sys.executable, "-P", "-m", "surefoot.runtime.triton_source", result],
+            input=pickle.dumps((variant, arch)),
+            capture_output=True,
+            env=_environment(folder),
+        )
+        if worker.returncode:
+            report = worker.stderr.decode(errors="replace").strip()[-3000:]
+            raise BundleError(f"Compiling {variant.describe()} for {arch} failed ({worker.returncode}):\n{report}")
+        binary: Binary = pickle.loads(result.read_bytes())
+        return binary
+
+
+def _environment(folder: str) -> dict[str, str]:
+    return os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        "TMPDIR": folder,
+        "TRITON_HOME": folder,
+        "TRITON_CACHE_DIR": folder,
+        "TRITON_INTERPRET": "0",
+        "TRITON_DISABLE_LINE_INFO": "1",  # line tables hold paths, and triple a cubin's size
+    }

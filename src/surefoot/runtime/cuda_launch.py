@@ -1,0 +1,116 @@
+"""Loads and launches cubins through the CUDA driver, with no Triton and no C compiler."""
+
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+
+from surefoot.errors import BundleError, SurefootError
+from surefoot.runtime.store import Binary
+from surefoot.runtime.variant import Grid, Variant
+
+_CODES = {"i32": "i", "i64": "q", "fp32": "f"}  # anything else is a pointer
+_SCRATCH_POINTERS = 2  # Triton appends them to every kernel's parameters; ours stay null
+_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # of CUfunction_attribute
+_PROGRAMMATIC_STREAM_SERIALIZATION = 6  # of CUlaunchAttributeID
+
+
+class _LaunchAttribute(ctypes.Structure):
+    _fields_ = (("id", ctypes.c_int64), ("value", ctypes.c_int * 16))
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_uint) for name in ("grid_x", "grid_y", "grid_z", "block_x", "block_y", "block_z", "shared")),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.POINTER(_LaunchAttribute)),
+        ("attribute_count", ctypes.c_uint),
+    )
+
+
+class CudaKernel:
+    """One cubin in one device's primary context. Safe to launch from any thread."""
+
+    def __init__(self, variant: Variant, binary: Binary, device: int) -> None:
+        self._name, self._device = variant.function, device
+        self._driver, self._context = _driver(), _primary_context(device)
+        self._function = self._load(variant, binary)
+
+        # The driver takes a table of pointers to the arguments. It is built once, over a buffer that a launch refills.
+        codes = "".join(_CODES.get(argument.name, "P") for argument in variant.types)
+        padded = codes + "P" * _SCRATCH_POINTERS
+        offsets = [struct.calcsize(padded[: i + 1]) - struct.calcsize(code) for i, code in enumerate(padded)]
+        self._pack = struct.Struct(codes).pack_into
+        self._buffer = ctypes.create_string_buffer(struct.calcsize(padded))
+        self._table = (ctypes.c_void_p * len(offsets))(*(ctypes.addressof(self._buffer) + at for at in offsets))
+
+        overlap = ctypes.pointer(_LaunchAttribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)))
+        self._config = _LaunchConfig(
+            1, 1, 1, 32 * binary.warps, 1, 1, binary.shared_bytes, None, overlap, int(variant.constants.PDL)
+        )
+        self._current = ctypes.c_void_p()
+        self._config_address, self._current_address = ctypes.byref(self._config), ctypes.byref(self._current)
+        self._lock = threading.Lock()
+
+    def __call__(self, grid: Grid, *arguments: tuple[Any, ...]) -> None:
+        driver, config = self._driver, self._config
+        with self._lock:
+            self._pack(self._buffer, 0, *chain(*arguments))
+            config.grid_x, config.grid_y = grid
+            config.stream = torch._C._cuda_getCurrentRawStream(self._device)
+            driver.cuCtxGetCurrent(self._current_address)
+            if self._current.value == self._context.value:
+                status = driver.cuLaunchKernelEx(self._config_address, self._function, self._table, None)
+            else:  # another device is current, or this thread has not used CUDA yet
+                with _entered(self._context):
+                    status = driver.cuLaunchKernelEx(self._config_address, self._function, self._table, None)
+        if status:
+            _check(status, f"Launching {self._name}")
+
+    def _load(self, variant: Variant, binary: Binary) -> ctypes.c_void_p:
+        module, function = ctypes.c_void_p(), ctypes.c_void_p()
+        with _entered(self._context):
+            status = (
+                self._driver.cuModuleLoadData(ctypes.byref(module), binary.image)
+                or self._driver.cuModuleGetFunction(ctypes.byref(function), module, binary.symbol.encode())
+                or self._driver.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes)
+            )
+        _check(status, f"Loading {variant.describe()}, built with {binary.toolchain},", BundleError)
+        return function
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    torch.cuda.init()
+    return ctypes.CDLL("libcuda.so.1")
+
+
+@functools.cache
+def _primary_context(index: int) -> ctypes.c_void_p:
+    """The context that PyTorch uses too."""
+    device, context = ctypes.c_int(), ctypes.c_void_p()
+    _check(_driver().cuDeviceGet(ctypes.byref(device), index), f"Finding GPU {index}")
+    _check(_driver().cuDevicePrimaryCtxRetain(ctypes.byref(context), device), f"Opening GPU {index}")
+    return context
+
+
+@contextmanager
+def _entered(context: ctypes.c_void_p) -> Iterator[None]:
+    _check(_driver().cuCtxPushCurrent_v2(context), "Entering the GPU's context")
+    try:
+        yield
+    finally:
+        _driver().cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
+
+
+def _check(status: int, action: str, error: type[SurefootError] = SurefootError) -> None:
+    if status:
+        text = ctypes.c_char_p()
+        _driver().cuGetErrorString(status, ctypes.byref(text))
+        raise error(f"{action} failed with CUDA error {status}: {(text.value or b'unknown').decode()}.")

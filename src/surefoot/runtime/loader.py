@@ -1,0 +1,63 @@
+"""Turns declared variants into kernels that can be launched, once per process and device."""
+
+import os
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from surefoot.devices import INTERPRETER, Gpu, gpu_of
+from surefoot.errors import BundleError
+from surefoot.runtime import finder
+from surefoot.runtime.cuda_launch import CudaKernel
+from surefoot.runtime.variant import Kernel, Variant
+
+_kernels: dict[tuple[Variant, torch.device], Kernel] = {}
+_counts = {"loaded": 0, "compiled": 0, "trials": 0}
+_lock = threading.Lock()
+
+
+def stats() -> dict[str, int]:
+    """This process's counts of kernels ``loaded``, kernels ``compiled`` and tuning ``trials``."""
+    return dict(_counts)
+
+
+def load(variants: Sequence[Variant], device: torch.device) -> list[Kernel]:
+    """The kernels for ``variants``. Those that must be compiled are compiled in parallel."""
+    if any((variant, device) not in _kernels for variant in variants):
+        with _lock:
+            missing = [variant for variant in dict.fromkeys(variants) if (variant, device) not in _kernels]
+            gpu = gpu_of(device)
+            kernels = (_through_driver if gpu.capability else _through_triton)(missing, device, gpu)
+            _kernels.update(((variant, device), kernel) for variant, kernel in zip(missing, kernels, strict=True))
+            _counts["loaded"] += len(missing)
+    return [_kernels[variant, device] for variant in variants]
+
+
+def _through_driver(variants: list[Variant], device: torch.device, gpu: Gpu) -> list[Kernel]:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        results = list(pool.map(lambda variant: finder.find(variant, gpu), variants))
+    kernels: list[Kernel] = []
+    for variant, (binary, compiled) in zip(variants, results, strict=True):
+        _counts["compiled"] += compiled
+        if binary.shared_bytes > gpu.shared_bytes:  # Triton compiles such a kernel without complaint
+            raise BundleError(
+                f"{variant.describe()} needs {binary.shared_bytes:,} bytes of shared memory, and {gpu.name} has "
+                f"{gpu.shared_bytes:,}. Use backend='torch'."
+            )
+        kernels.append(CudaKernel(variant, binary, device.index))
+    return kernels
+
+
+def _through_triton(variants: list[Variant], device: torch.device, gpu: Gpu) -> list[Kernel]:
+    from surefoot.runtime.triton_launch import InterpretedKernel, TritonKernel
+
+    if gpu is INTERPRETER:
+        return [InterpretedKernel(variant) for variant in variants]
+    kernels: list[Kernel] = []
+    for variant in variants:
+        finder.require_compiler(variant, gpu, "Only kernels for NVIDIA GPUs can be built ahead.")
+        kernels.append(TritonKernel(variant, gpu.arch, device, finder.writable_cache_dir()))
+        _counts["compiled"] += 1
+    return kernels

@@ -1,0 +1,58 @@
+"""Hands a declared variant to Triton's compiler. Run as a program, it is the worker that `compiler` starts."""
+
+import importlib
+import pickle
+import sys
+from pathlib import Path
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from surefoot.runtime.store import Binary
+from surefoot.runtime.variant import Variant
+
+
+def jit_function(variant: Variant) -> Any:
+    return getattr(importlib.import_module(variant.module), variant.function)
+
+
+def compile_here(variant: Variant, arch: str) -> Any:
+    """Triton's CompiledKernel for a GPU such as "sm90" or "gfx942", which need not be present."""
+    function = jit_function(variant)
+    types = [parameter._make(argument.name for argument in parameter) for parameter in variant.parameters]
+    types.append(variant.constants._make("constexpr" for _ in variant.constants))
+    constants = {(len(variant.parameters), field): value for field, value in enumerate(variant.constants)}
+    promises = {
+        (position, field): [["tt.divisibility", argument.multiple_of]]
+        for position, parameter in enumerate(variant.parameters)
+        for field, argument in enumerate(parameter)
+        if argument.multiple_of > 1
+    }
+    source = ASTSource(function, dict(zip(function.arg_names, types, strict=True)), constants, promises)
+    options = {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": True}
+    return triton.compile(source, target=_target(arch), options=options)
+
+
+def _target(arch: str) -> GPUTarget:
+    if arch.startswith("sm"):
+        return GPUTarget("cuda", int(arch[2:]), 32)
+    return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+
+
+def _build(variant: Variant, arch: str) -> Binary:
+    kernel = compile_here(variant, arch)
+    metadata = kernel.metadata
+    toolchain = {"triton": triton.__version__}
+    if arch.startswith("sm"):
+        from triton.backends.nvidia.compiler import get_ptxas
+
+        toolchain["ptxas"] = get_ptxas(metadata.target.arch).version
+        if metadata.global_scratch_size or metadata.profile_scratch_size:
+            raise RuntimeError("the kernel wants scratch memory, which the launcher does not provide")
+    return Binary(kernel.kernel, metadata.name, metadata.num_warps, metadata.shared, toolchain)
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).write_bytes(pickle.dumps(_build(*pickle.load(sys.stdin.buffer))))

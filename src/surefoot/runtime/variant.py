@@ -1,0 +1,99 @@
+"""A kernel variant: all that is needed to compile a kernel, stated without importing it or Triton.
+
+Every kernel parameter is a flat named tuple, and the last holds the compile-time constants. One tuple class serves
+three times: filled with `Type`s it declares a parameter, filled with numbers and addresses it launches it, and inside
+the kernel it holds Triton values.
+"""
+
+import functools
+import hashlib
+import importlib.util
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+Grid = tuple[int, int]
+
+_ELEMENTS = {
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    "float32": "fp32",
+    "float8_e4m3fn": "fp8e4nv",
+    "float8_e5m2": "fp8e5",
+    "int32": "i32",
+    "int64": "i64",
+}
+_OWN_IMPORT = re.compile(r"^from (surefoot[\w.]*) import", re.MULTILINE)
+
+
+class Type(NamedTuple):
+    """An argument's Triton type, and a promise about its value that the caller must have checked."""
+
+    name: str
+    multiple_of: int = 1  # of bytes for a pointer. Without it Triton emits no wide or asynchronous loads.
+
+
+I32, I64, F32 = Type("i32"), Type("i64"), Type("fp32")
+
+
+def pointer(dtype: object, alignment: int = 1) -> Type:
+    """A pointer to elements of a torch dtype."""
+    return Type("*" + _ELEMENTS[str(dtype).removeprefix("torch.")], alignment)
+
+
+def stride(multiple_of: int = 1) -> Type:
+    """A stride in elements. Always 64 bits wide, so that any offset computed from it is."""
+    return Type("i64", multiple_of)
+
+
+class Kernel(Protocol):
+    """A loaded variant. It runs on the current stream of the device it was loaded for."""
+
+    def __call__(self, grid: Grid, *arguments: tuple[Any, ...]) -> None: ...
+
+
+@dataclass(frozen=True)
+class Variant:
+    module: str
+    function: str
+    parameters: tuple[Any, ...]  # named tuples of `Type`
+    constants: Any  # a named tuple of numbers and switches, with a field PDL
+    warps: int = 4
+    stages: int = 1
+
+    @property
+    def types(self) -> list[Type]:
+        return [argument for parameter in self.parameters for argument in parameter]
+
+    def describe(self) -> str:
+        elements = dict.fromkeys(kind.name[1:] for kind in self.types if kind.name.startswith("*"))
+        constants = ", ".join(f"{name}={value}" for name, value in self.constants._asdict().items())
+        return f"{self.function}[{', '.join(elements)}]({constants})"
+
+    def digest(self) -> str:
+        """Identifies the declaration, whatever the kernel's source says today."""
+        declaration = [self.module, self.function, self.parameters, self.constants._asdict(), self.warps, self.stages]
+        return hashlib.sha256(json.dumps(declaration).encode()).hexdigest()[:16]
+
+    def source_hash(self) -> str:
+        """Identifies the text of the kernel's module and of every Surefoot module that it draws on."""
+        return _source_hash(self.module)
+
+
+@functools.cache
+def _source_hash(module: str) -> str:
+    spec = importlib.util.find_spec(module)
+    assert spec is not None
+    text = Path(str(spec.origin)).read_text(encoding="utf-8")
+    imported = [_source_hash(name) for name in _OWN_IMPORT.findall(text)]
+    return hashlib.sha256("".join([text, *imported]).encode()).hexdigest()[:16]
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def next_power_of_2(value: int) -> int:
+    return 1 << max(value - 1, 0).bit_length()

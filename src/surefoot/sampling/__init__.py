@@ -1,0 +1,1 @@
+"""Token sampling: the public calls, their checks, and the backends behind them."""

@@ -1,0 +1,27 @@
+"""Picks a sampling backend, and builds each once."""
+
+import functools
+
+import torch
+
+from surefoot import settings
+from surefoot.runtime.backends import Choice, choose, triton_obstacle
+from surefoot.sampling.torch_backend import TorchBackend
+from surefoot.sampling.triton_backend import TritonBackend
+from surefoot.sampling.variants import MAX_VOCAB
+
+Backend = TritonBackend | TorchBackend
+
+
+def choose_backend(asked: str, vocab: int, device: torch.device) -> Choice:
+    # The kernels compute in float32 whatever the logits are.
+    obstacle = triton_obstacle(device, torch.float32)
+    if vocab > MAX_VOCAB:
+        obstacle = f"the vocabulary has {vocab:,} tokens, and the kernels take at most {MAX_VOCAB:,}"
+    return choose(asked, settings.SAMPLER, {"triton": obstacle, "torch": None}, device)
+
+
+@functools.cache
+def backend_for(name: str, vocab: int, dtype: torch.dtype, device: torch.device) -> Backend:
+    settings.validate()
+    return TritonBackend(vocab, dtype, device) if name == "triton" else TorchBackend()

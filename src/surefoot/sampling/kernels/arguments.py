@@ -1,0 +1,51 @@
+"""The parameters of the sampling kernels, shared by the host and the device."""
+
+from typing import Any, NamedTuple
+
+Pointer = Int = Number = Any  # a Type when declared, a number when launched, a Triton value in a kernel
+
+#: A temperature below this is greedy.
+GREEDY_BELOW = 1e-5
+#: Temperatures are capped here, so that their reciprocal is a normal float32.
+HOTTEST = 1e30
+
+
+class Logits(NamedTuple):
+    base: Pointer
+    row_stride: Int
+    vocab: Int
+
+
+class PerRow(NamedTuple):
+    """A parameter: ``base[row * stride]``, or ``default`` if there is no tensor."""
+
+    base: Pointer  # optional
+    stride: Int
+    default: Number
+
+
+class Scratch(NamedTuple):
+    """Each is ``[rows, blocks]``."""
+
+    maxima: Pointer
+    totals: Pointer  # each block's mass under its own maximum; later, whatever a row's program sums by block
+    listed: Pointer  # the blocks that a row's program is revisiting
+
+
+class Marks(NamedTuple):
+    """Each is ``[rows]``."""
+
+    logits: Pointer
+    tokens: Pointer
+
+
+class Output(NamedTuple):
+    base: Pointer
+    stride: Int
+
+
+class Constants(NamedTuple):
+    BLOCK: int  # tokens in a block
+    BLOCKS: int  # in a row, padded to a power of two
+    CHUNK: int  # blocks that a program loads at once
+    PDL: bool

@@ -1,0 +1,49 @@
+"""Filtering without a draw: find each row's mark, then write the logits that it keeps."""
+
+import triton
+import triton.language as tl
+
+from surefoot.runtime.kernels.common import INF, follow_previous_kernel
+from surefoot.sampling.kernels.arguments import Constants, Logits, Marks, Output, PerRow, Scratch
+from surefoot.sampling.kernels.blocks import Mark, keeps, load_clamped, load_logits, load_temperature
+from surefoot.sampling.kernels.filters import apply_min_p_and_top_k, apply_top_p
+from surefoot.sampling.kernels.row import best_token, open_row
+
+
+@triton.jit
+def find_marks(
+    logits: Logits,
+    temperature: PerRow,
+    top_k: PerRow,
+    top_p: PerRow,
+    min_p: PerRow,
+    scratch: Scratch,
+    marks: Marks,
+    C: Constants,
+) -> None:
+    """marks = the last token that the filters keep. Grid: one program per row."""
+    follow_previous_kernel(C.PDL)
+    index = tl.program_id(0).to(tl.int64)
+    heat, p = load_temperature(temperature, index), load_clamped(top_p, index, 1.0, 1.0)
+    row = open_row(logits, scratch, index, heat.value, C)
+    if heat.is_greedy | (row.top == -INF):
+        mark = Mark(row.top, best_token(row, C))
+    else:
+        mark, masses = apply_min_p_and_top_k(row, min_p, top_k, index, C)
+        if p < 1:
+            mark = apply_top_p(row, mark, p * tl.sum(masses), C)
+    tl.store(marks.logits + index, mark.logit)
+    tl.store(marks.tokens + index, mark.token)
+
+
+@triton.jit
+def write_kept(logits: Logits, temperature: PerRow, marks: Marks, out: Output, C: Constants) -> None:
+    """out = logits / temperature where the row's mark keeps them, else -inf. Grid: every CHUNK blocks of every row."""
+    follow_previous_kernel(C.PDL)
+    chunks = tl.cdiv(logits.vocab, C.CHUNK * C.BLOCK)
+    row = (tl.program_id(0) // chunks).to(tl.int64)
+    tokens = tl.program_id(0) % chunks * (C.CHUNK * C.BLOCK) + tl.arange(0, C.CHUNK * C.BLOCK)
+    values = load_logits(logits.base + row * logits.row_stride, tokens, tokens < logits.vocab)
+    kept = keeps(Mark(tl.load(marks.logits + row), tl.load(marks.tokens + row)), values, tokens)
+    scaled = tl.div_rn(values, load_temperature(temperature, row).value)
+    tl.store(out.base + row * out.stride + tokens, tl.where(kept, scaled, -INF), mask=tokens < logits.vocab)

@@ -1,0 +1,117 @@
+"""Every environment variable that Surefoot reads. An empty value counts as unset."""
+
+import difflib
+import os
+import re
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import platformdirs
+
+from surefoot.errors import SettingsError
+
+T = TypeVar("T")
+
+ATTENTION_BACKENDS = ("auto", "hopper", "triton", "torch")
+SAMPLER_BACKENDS = ("auto", "triton", "torch")
+
+_SWITCHES = dict.fromkeys(("1", "on", "true", "yes"), True) | dict.fromkeys(("0", "off", "false", "no"), False)
+_SIZE = re.compile(r"(?P<number>\d{1,20}(?:\.\d{1,20})?)\s*(?:(?P<prefix>[kmgt])(?P<suffix>ib?|b)?|b)?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Setting(Generic[T]):
+    """One variable. ``parse`` raises ValueError with a description of what it expects."""
+
+    name: str
+    parse: Callable[[str], T]
+    default: T
+    fallback: str | None = None  # another library's variable, read when ours is unset
+
+    def source(self) -> str | None:
+        """The variable that gives the value, or None where the default applies."""
+        for name in (self.name, self.fallback):
+            if name and os.environ.get(name, "").strip():
+                return name
+        return None
+
+    def get(self) -> T:
+        name = self.source()
+        if name is None:
+            return self.default
+        text = os.environ[name].strip()
+        try:
+            return self.parse(text)
+        except ValueError as expected:
+            raise SettingsError(f"{name} is {text[:200]!r}; set it to {expected}, or unset it.") from None
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in _SWITCHES:
+        raise ValueError("one of 1/0, on/off, true/false, yes/no")
+    return _SWITCHES[text.lower()]
+
+
+def _choice(names: tuple[str, ...]) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in names:
+            raise ValueError(f"one of {', '.join(names)}")
+        return text.lower()
+
+    return parse
+
+
+def _size(text: str) -> int:
+    """Bytes. M and MiB are powers of 1024; MB is a power of 1000."""
+    match = _SIZE.fullmatch(text.lower())
+    if match is None or ("." in match["number"] and not match["prefix"]):
+        raise ValueError("a size such as 412090368, 384MiB or 1.5GiB")
+    base = 1000 if match["suffix"] == "b" else 1024
+    power = " kmgt".index(match["prefix"] or " ")
+    return int(Fraction(match["number"]) * base**power)
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(text)))
+
+
+def _paths(text: str) -> tuple[Path, ...]:
+    return tuple(_path(part.strip()) for part in text.split(os.pathsep) if part.strip())
+
+
+#: The backend that ``backend="auto"`` stands for.
+ATTENTION = Setting("SUREFOOT_ATTENTION", _choice(ATTENTION_BACKENDS), "auto")
+SAMPLER = Setting("SUREFOOT_SAMPLER", _choice(SAMPLER_BACKENDS), "auto")
+#: A ceiling on each attention workspace. The plan splits less to fit under it.
+WORKSPACE_BYTES: Setting[int | None] = Setting(
+    "SUREFOOT_WORKSPACE_BYTES", _size, None, fallback="VLLM_FLASHINFER_WORKSPACE_BUFFER_SIZE"
+)
+#: Folders of prebuilt kernels, searched before the cache. The fallback counts only if it holds such a folder.
+BUNDLE: Setting[tuple[Path, ...]] = Setting("SUREFOOT_BUNDLE", _paths, (), fallback="FLASHINFER_CUBIN_DIR")
+#: Off: a kernel that is in no bundle and not in the cache is an error.
+COMPILE = Setting("SUREFOOT_COMPILE", _switch, True)
+#: On asks for tuning at construction. There is no tuner yet, so it gets a warning.
+AUTOTUNE = Setting("SUREFOOT_AUTOTUNE", _switch, False)
+#: The only folder that the library writes to.
+CACHE_DIR = Setting("SUREFOOT_CACHE_DIR", _path, platformdirs.user_cache_path("surefoot"))
+#: On: wait for the GPU and validate the values in device tensors.
+CHECK = Setting("SUREFOOT_CHECK", _switch, False)
+
+ALL: tuple[Setting[Any], ...] = (ATTENTION, SAMPLER, WORKSPACE_BYTES, BUNDLE, COMPILE, AUTOTUNE, CACHE_DIR, CHECK)
+
+
+def validate() -> None:
+    """Refuse any bad value, and warn of names that look like ours but are not. Called at start-up."""
+    known = [setting.name for setting in ALL]
+    for name in os.environ:
+        if name.upper().startswith("SUREFOOT_") and name not in known:
+            (nearest,) = difflib.get_close_matches(name.upper(), known, n=1, cutoff=0)
+            warnings.warn(f"{name!r} is not a Surefoot setting. Did you mean {nearest}?", stacklevel=2)
+    for setting in ALL:
+        setting.get()
+    if AUTOTUNE.get():
+        warnings.warn(f"{AUTOTUNE.name} is on, but this release has no tuner; it uses its defaults.", stacklevel=2)
