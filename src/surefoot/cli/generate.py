@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -41,9 +40,6 @@ def generate(
     dtype = _DTYPES.get(dtype.lower(), dtype.lower())
     if dtype not in ("auto", *_DTYPES.values()):
         raise InputError(f"--dtype is {dtype!r}; it must be one of auto, {', '.join(_DTYPES.values())}.")
-    for option, value in (("--temperature", temperature), ("--top-p", top_p), ("--min-p", min_p)):
-        if value is not None and not math.isfinite(value):
-            raise InputError(f"{option} is {value}; it must be a finite number.")
     if importlib.util.find_spec("transformers") is None:
         raise SurefootError("surefoot generate needs Transformers: pip install 'transformers>=5.17'.")
 

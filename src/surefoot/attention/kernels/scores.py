@@ -38,7 +38,7 @@ def to_scores(products: tl.tensor, scale: tl.tensor, scoring: Scoring, C: Attend
 
 @triton.jit
 def alibi_bias(slopes: tl.tensor, positions: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    return (-LOG2_E * slopes)[:, None] * tl.abs(positions[:, None] - keys[None, :]).to(tl.float32)
+    return (slopes * -LOG2_E)[:, None] * tl.abs(positions[:, None] - keys[None, :]).to(tl.float32)
 
 
 @triton.jit

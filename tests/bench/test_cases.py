@@ -1,0 +1,49 @@
+"""The benchmark's cases, its checks and its report."""
+
+import pytest
+
+from surefoot.bench import attention_contenders, report, sampling_contenders, workloads
+from surefoot.bench.attention_case import AttentionCase
+from surefoot.bench.runner import Result, Timing
+from surefoot.bench.sampling_case import SamplingCase
+from tests.support import DEVICE
+
+
+def test_the_standard_cases_and_their_work():
+    cases = {case.name: case for case in workloads.standard()}
+    assert len(cases) == 24 + 16
+    assert cases["decode-64x4k"].bytes_moved == 64 * (4096 * 8 * 128 * 2 * 2 + 32 * 128 * 2 * 2)
+    assert cases["decode-window-64x4k"].flops == 64 * 4 * 64 * 64 * 128
+    assert cases["prefill-512"].flops == 4 * 32 * 128 * 512 * 513 // 2
+    assert [case.name for case in workloads.select(["mixed", "*-2k"])][:2] == ["prefill-2k", "mixed-2k+64"]
+
+
+@pytest.mark.parametrize("window", [None, 24])
+@pytest.mark.parametrize("name", ["surefoot", "pytorch"])
+def test_the_attention_check_passes_a_right_result_and_fails_a_wrong_one(name, window):
+    workload = workloads.AttentionWorkload("small", "", (4, 2, 64), ((2, 1, 70), (2, 20, 20), (1, 30, 90)), window)
+    case = AttentionCase(workload, DEVICE, layers=2)
+    run = attention_contenders.CONTENDERS[name](case)
+    assert case.check(run)[1]
+    assert not case.check(lambda layer: run(layer + 1))[1]
+    assert not case.check(lambda layer: run(layer) * 1.02)[1]
+    assert not case.check(lambda layer: case.out)[1]
+
+
+@pytest.mark.parametrize("filters", [{}, {"top_k": 20, "top_p": 0.8}, {"top_p": 0.9}], ids=str)
+@pytest.mark.parametrize("name", ["surefoot", "pytorch"])
+def test_the_sampling_check_passes_right_draws_and_fails_wrong_ones(name, filters):
+    case = SamplingCase(workloads.SamplingWorkload("small", "", 1000, 64, 1.0, **filters), DEVICE)
+    assert case.check(sampling_contenders.CONTENDERS[name](case))[1]
+    assert not case.check(lambda layer: case.logits[layer].argmax(-1))[1]
+    assert not case.check(lambda layer: case.logits[layer].argmin(-1))[1]
+
+
+def test_the_report_gives_times_rates_and_ratios(capsys):
+    timings = {"surefoot": Timing(us=100.0, host_us=12.0), "fa3": Timing(us=125.0), "pytorch": Timing(problem="wrong")}
+    results = [Result("a", "decode", 290_000_000, 10**9, timings), Result("b", "prefill", 10**6, 45 * 10**9, timings)]
+    report.print_tables(results)
+    out = " ".join(capsys.readouterr().out.split())
+    assert "a 100.0 2.90 TB/s 12.0 125.0 (1.25x) failed" in out
+    assert "b 100.0 450 TFLOP/s" in out
+    assert next(report.problems(results)) == "a, pytorch: wrong"

@@ -1,0 +1,33 @@
+"""`surefoot bench`."""
+
+import json
+
+import pytest
+
+from tests.support import HAS_GPU
+
+
+@pytest.mark.parametrize("option", ["--case", "--rival"])
+def test_an_unknown_name_is_refused_with_the_known_ones(surefoot, option):
+    status, _, err = surefoot("bench", option, "nope")
+    assert status == 1
+    assert "'nope' matches none" in err
+    assert ("decode-1x1k" if option == "--case" else "pytorch") in err
+
+
+@pytest.mark.skipif(HAS_GPU, reason="needs a host with no GPU")
+def test_it_says_that_it_needs_a_gpu(surefoot):
+    status, _, err = surefoot("bench")
+    assert status == 1
+    assert "no GPU" in err
+
+
+@pytest.mark.gpu
+def test_it_times_and_checks_each_contender(surefoot):
+    status, out, _ = surefoot("bench", "--case", "decode-8x2k", "--case", "top-k-8", "--rival", "pytorch", "--json")
+    results = [json.loads(line) for line in out.splitlines()]
+    assert status == 0
+    assert [result["case"] for result in results] == ["decode-8x2k", "top-k-8"]
+    for result in results:
+        assert list(result["timings"]) == ["surefoot", "pytorch"]
+        assert all(timing["us"] > 0 and timing["problem"] is None for timing in result["timings"].values())

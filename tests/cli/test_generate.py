@@ -1,0 +1,95 @@
+"""`surefoot generate`, and the prompts file."""
+
+import json
+import re
+
+import pytest
+import transformers
+
+import surefoot as sf
+from surefoot.cli import prompts
+
+PYTHIA = ("--model", "EleutherAI/pythia-14m", "--dtype", "fp32", "--max-new-tokens", 6)
+
+
+@pytest.mark.hub
+def test_the_default_model_answers_through_its_chat_template(surefoot):
+    question = ("generate", "What is the capital of France?", "--max-new-tokens", 20)
+    status, out, err = surefoot(*question)
+    assert (status, out) == (0, "The capital of France is Paris.\n")
+    assert re.search(r"\[attention: \w+, sampler: \w+.*; 8 tokens at [\d.]+ tokens/s on .*\]\n$", err)
+    assert surefoot(*question, "--raw")[1] != out
+
+
+@pytest.mark.hub
+def test_a_batch_gives_each_prompt_what_it_streams_alone(surefoot, tmp_path):
+    (tmp_path / "prompts.txt").write_text("Once upon a time there was\n\n世界\n", encoding="utf-8")
+    sampling = ("--temperature", 0.9, "--top-p", 0.9, "--seed", 4)
+    status, out, _ = surefoot("generate", "Hello", "--prompts", tmp_path / "prompts.txt", "--json", *PYTHIA, *sampling)
+    lines = [json.loads(line) for line in out.splitlines()]
+    assert status == 0
+    assert [line["prompt"] for line in lines] == ["Hello", "Once upon a time there was", "世界"]
+    for line in lines:
+        assert len(line["token_ids"]) == 6
+        assert surefoot("generate", line["prompt"], *PYTHIA, *sampling)[1] == line["text"] + "\n"
+
+
+@pytest.mark.hub
+def test_prompts_are_printed_as_text(surefoot):
+    _, out, _ = surefoot("generate", "\x1b[2J[bold]a[/bold]", "b", *PYTHIA)
+    assert "> \\x1b[2J[bold]a[/bold]\n" in out
+    assert "\x1b" not in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((), "no prompt"),
+        (("",), "Prompt 1 is empty"),
+        (("a", "--dtype", "int4"), "--dtype is 'int4'"),
+        (("--prompts", "/no/such/file"), "cannot be read"),
+        (("a", "--model", "/no/such/folder"), "'/no/such/folder' cannot be loaded"),
+    ],
+)
+def test_an_error_is_its_message_alone(surefoot, arguments, message):
+    status, out, err = surefoot("generate", *arguments)
+    assert (status, out, len(err.splitlines())) == (1, "", 1)
+    assert message in err
+
+
+def test_a_model_with_attention_of_its_own_is_refused(surefoot, tmp_path):
+    config = transformers.GPTJConfig(vocab_size=10, n_embd=16, n_layer=1, n_head=2, rotary_dim=4)
+    transformers.GPTJForCausalLM(config).save_pretrained(tmp_path)
+    status, _, err = surefoot("generate", "a", "--model", tmp_path / "config.json")
+    assert status == 1
+    assert "does not use Transformers' attention interface" in err
+
+
+def test_a_bad_setting_stops_the_command(surefoot, monkeypatch):
+    monkeypatch.setenv("SUREFOOT_CHECK", "perhaps")
+    status, _, err = surefoot("generate", "a")
+    assert status == 1
+    assert err.startswith("SUREFOOT_CHECK is 'perhaps'")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_files_as_people_save_them_read_alike(tmp_path, encoding, newline):
+    (tmp_path / "file").write_bytes(newline.join(["", "café ", " ", "one\u2028prompt"]).encode(encoding))
+    assert prompts.read_prompts(tmp_path / "file") == ["café", "one\u2028prompt"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("one\r\ncafé".encode("cp1252"), "line 2 .* not UTF-8"),
+        ("one".encode("utf-16-le"), "NUL"),
+        (b" \n\n", "no prompts"),
+        (b"a" * (prompts.MAX_BYTES + 1), "larger than 16 MiB"),
+    ],
+    ids=["cp1252", "no mark", "blank", "huge"],
+)
+def test_a_file_that_cannot_be_read_right_is_refused(tmp_path, content, message):
+    (tmp_path / "file").write_bytes(content)
+    with pytest.raises(sf.InputError, match=message):
+        prompts.read_prompts(tmp_path / "file")

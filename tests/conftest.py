@@ -1,0 +1,42 @@
+"""With a GPU the kernels run compiled. Without one they run under Triton's interpreter, on CPU tensors."""
+
+import os
+
+import hypothesis
+import pytest
+import torch
+
+from tests.support import HAS_GPU
+
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    cache = os.environ.get("SUREFOOT_CACHE_DIR") or str(config.rootpath / ".pytest_cache" / "kernels")
+    for name in list(os.environ):
+        if name.startswith("SUREFOOT_") or name in ("VLLM_FLASHINFER_WORKSPACE_BUFFER_SIZE", "FLASHINFER_CUBIN_DIR"):
+            del os.environ[name]
+    os.environ["SUREFOOT_CACHE_DIR"] = cache
+    os.environ["TRITON_INTERPRET"] = "0" if HAS_GPU else "1"
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["triton", "torch"])
+def backend(request):
+    return request.param

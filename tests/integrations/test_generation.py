@@ -1,0 +1,104 @@
+"""The whole job: a real model's tokens through our attention and our sampler."""
+
+import pytest
+import torch
+import transformers
+
+import surefoot as sf
+from surefoot.integrations.transformers.generation import Sampling, generate
+from surefoot.integrations.transformers.loading import load
+from tests.integrations.models import FAMILIES, greedy, miniature_pair
+from tests.support import DEVICE, HAS_GPU
+
+SMOLLM, PYTHIA = "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-14m"
+TEXTS = ["The capital of France is", "Once upon a time, in a village at the edge of a very large forest, there lived a"]
+PROMPTS = [[5, 9, 44, 3, 17, 101, 8], [7, 150]]
+
+
+def real_pair(name):
+    stock = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
+    ours, tokenizer = load(name, torch.device(DEVICE), torch.float32)
+    return stock, ours, [tokenizer.encode(text) for text in TEXTS]
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("graphs", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", [SMOLLM, PYTHIA])
+def test_greedy_tokens_equal_stock_transformers_alone_and_in_a_padded_batch(name, graphs):
+    stock, ours, prompts = real_pair(name)
+    tokens = 48 if HAS_GPU else 12
+    for batch in (prompts[:1], prompts):
+        expected = greedy(stock, batch, tokens)
+        run = generate(ours, batch, Sampling(temperature=0), max_new_tokens=tokens, graphs=graphs)
+        assert run.token_ids == expected == greedy(ours, batch, tokens)
+        assert run.attention_backend == run.sampler_backend == ("triton" if HAS_GPU else "torch")
+        assert run.graphed == graphs
+
+
+@pytest.mark.hub
+@pytest.mark.skipif(HAS_GPU, reason="with a GPU, the test above runs the compiled kernels")
+@pytest.mark.parametrize(("name", "tokens", "batches"), [(PYTHIA, 4, (1, 2)), (SMOLLM, 2, (2,))])
+def test_greedy_tokens_equal_stock_transformers_under_the_interpreter(monkeypatch, name, tokens, batches):
+    monkeypatch.setenv("SUREFOOT_ATTENTION", "triton")
+    monkeypatch.setenv("SUREFOOT_SAMPLER", "triton")
+    stock, ours, prompts = real_pair(name)
+    for size in batches:
+        run = generate(ours, prompts[:size], Sampling(temperature=0), max_new_tokens=tokens)
+        assert run.token_ids == greedy(stock, prompts[:size], tokens)
+        assert run.attention_backend == run.sampler_backend == "triton"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_generates_the_stock_tokens(family):
+    stock, ours = miniature_pair(family)
+    run = generate(ours, PROMPTS, Sampling(), max_new_tokens=12)
+    assert run.token_ids == greedy(stock, PROMPTS, 12)
+    assert run.graphed == (HAS_GPU and family != "gpt_oss")  # its eager experts wait for the GPU
+
+
+def test_the_model_s_stop_tokens_and_repetition_penalty_apply():
+    stock, ours = miniature_pair("llama")
+    plain = greedy(stock, PROMPTS[:1], 30)[0]
+    stock.generation_config.repetition_penalty = ours.generation_config.repetition_penalty = 5.0
+    first, second = (greedy(stock, [prompt], 30)[0] for prompt in PROMPTS)
+    assert first != plain
+    stop = next(token for token in second[3:] if token not in first)
+    ours.generation_config.eos_token_id = [stop]
+    streamed = [[], []]
+    run = generate(
+        ours, PROMPTS, Sampling(), max_new_tokens=30, on_token=lambda row, token: streamed[row].append(token)
+    )
+    assert run.token_ids == streamed == [first, second[: second.index(stop) + 1]]
+
+
+def test_sampling_follows_the_model_s_defaults_and_the_seed():
+    _, model = miniature_pair("llama")
+
+    def tokens(prompts=PROMPTS, **options):
+        return generate(model, prompts, Sampling(**options), max_new_tokens=8).token_ids
+
+    best, asked = tokens(seed=1), tokens(temperature=3.0, top_k=20, seed=1)
+    model.generation_config.update(do_sample=True, temperature=3.0, top_k=20)
+    assert best != tokens(seed=1) == asked != tokens(seed=2)
+    assert tokens(PROMPTS[1:], seed=1) == asked[1:]
+    assert tokens(top_k=1) == tokens(temperature=0) == best
+
+
+def test_generation_stays_within_the_context():
+    _, model = miniature_pair("gpt2", max_position_embeddings=10)
+    with pytest.warns(UserWarning, match="only 3 new tokens"):
+        assert len(generate(model, PROMPTS, Sampling(), max_new_tokens=50).token_ids[0]) == 3
+    with pytest.raises(sf.InputError, match=r"14 tokens.*context is 10"):
+        generate(model, [PROMPTS[0] * 2], Sampling(), max_new_tokens=1)
+
+
+def test_logits_with_nothing_to_draw_are_an_error():
+    _, model = miniature_pair("llama")
+    model.lm_head.weight.data.fill_(torch.nan)
+    with pytest.raises(sf.SurefootError, match="NaN"):
+        generate(model, PROMPTS, Sampling(), max_new_tokens=2)
+
+
+def test_a_model_that_never_attends_is_refused():
+    with pytest.raises(sf.InputError, match="attention interface"):
+        generate(miniature_pair("mamba")[1], PROMPTS, Sampling(), max_new_tokens=2)

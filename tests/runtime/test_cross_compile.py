@@ -1,0 +1,68 @@
+"""Every kernel compiles for every kind of GPU, with none present, and fits its shared memory."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import surefoot as sf
+from surefoot.attention.tiles import choose_tilings, shared_bytes
+from surefoot.attention.variants import attention_variants, merge_variant
+from surefoot.devices import GPUS
+from surefoot.runtime import finder
+from surefoot.sampling.variants import sampling_variants
+
+TARGETS = {GPUS[name].arch: GPUS[name] for name in ("a100", "h100", "b200", "rtx5090", "mi300x")}
+USUAL = sf.AttentionSpec(q_heads=32, kv_heads=8, head_dim=128)
+DEMANDING = {
+    "every option": sf.AttentionSpec(
+        q_heads=64, kv_heads=2, head_dim=72, page_size=None, kv_dtype=torch.float8_e5m2, softcap=30, alibi=True
+    ),
+    "wide": sf.AttentionSpec(q_heads=16, kv_heads=8, head_dim=256, dtype=torch.float16),
+    "widest": sf.AttentionSpec(q_heads=8, kv_heads=2, head_dim=512, dtype=torch.float32),
+}
+
+on_each_target = pytest.mark.parametrize("gpu", TARGETS.values(), ids=TARGETS)
+
+
+def compiled_shared_bytes(variant, gpu):
+    binary = finder.find(variant, gpu).binary
+    assert binary.image.startswith(b"\x7fELF")
+    assert binary.shared_bytes <= gpu.shared_bytes, variant.describe()
+    return binary.shared_bytes
+
+
+@on_each_target
+def test_the_small_attention_kernels(gpu):
+    variants = attention_variants(USUAL, choose_tilings(USUAL, gpu), gpu)
+    for variant in (variants.plan, variants.finish, variants.append, merge_variant(128, torch.bfloat16, gpu)):
+        assert compiled_shared_bytes(variant, gpu) <= 32 << 10
+
+
+@on_each_target
+@pytest.mark.parametrize("spec", [USUAL, *DEMANDING.values()], ids=["usual", *DEMANDING])
+def test_decode_and_prefill_stay_within_the_bound_that_chose_their_tiles(gpu, spec):
+    tilings = choose_tilings(spec, gpu)
+    variants = attention_variants(spec, tilings, gpu)
+    for variant, tiling in zip((variants.decode, variants.prefill), tilings, strict=True):
+        assert compiled_shared_bytes(variant, gpu) <= shared_bytes(tiling, spec, gpu), variant.describe()
+
+
+@on_each_target
+def test_the_sampling_kernels(gpu):
+    for variant in sampling_variants(151_936, torch.bfloat16, gpu):
+        assert compiled_shared_bytes(variant, gpu) <= 32 << 10
+
+
+@given(
+    gpu=st.sampled_from(list(GPUS.values())),
+    group=st.integers(1, 128),
+    head_dim=st.integers(1, 64).map(lambda eighths: 8 * eighths),
+    dtype=st.sampled_from([torch.bfloat16, torch.float32]),
+    kv_dtype=st.sampled_from([None, torch.float8_e5m2]),
+)
+def test_any_spec_gets_tiles_that_fit_any_gpu(gpu, group, head_dim, dtype, kv_dtype):
+    spec = sf.AttentionSpec(q_heads=group, kv_heads=1, head_dim=head_dim, dtype=dtype, kv_dtype=kv_dtype)
+    decode, prefill = choose_tilings(spec, gpu)
+    assert prefill.rows % decode.rows == 0
+    assert all(shared_bytes(tiling, spec, gpu) <= gpu.shared_bytes for tiling in (decode, prefill))

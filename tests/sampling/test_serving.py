@@ -1,0 +1,103 @@
+"""`Sampler`, graphs, torch.compile, and refusals."""
+
+import pytest
+import torch
+
+import surefoot as sf
+from tests.support import DEVICE, HAS_GPU, Guarded, capture, floats, ints, no_waiting_or_allocating
+
+
+def test_a_sampler_draws_what_sample_does_with_no_further_kernel(backend):
+    sampler = sf.Sampler(vocab=500, max_rows=6, device=DEVICE, backend=backend)
+    loaded, logits = sf.stats(), torch.randn(6, 500, device=DEVICE)
+    for rows, filters in ((1, {"top_k": 5}), (6, {"top_p": 0.5}), (3, {"top_k": 50, "top_p": 0.9})):
+        out = Guarded([rows], torch.int64)
+        assert sampler(logits[:rows], out=out.tensor, seeds=4, **filters) is out.tensor
+        assert torch.equal(out.tensor, sf.sample(logits[:rows], seeds=4, backend=backend, **filters))
+        assert out.intact()
+    assert sf.stats() == loaded
+    assert sampler.explain().startswith(f"backend: {backend}")
+    assert f"{sampler.workspace_bytes:,} bytes" in sampler.explain()
+
+
+def test_sampling_compiles_whole(backend):
+    sampler = sf.Sampler(vocab=500, max_rows=4, device=DEVICE, backend=backend)
+    logits, top_k, seeds = torch.randn(4, 500, device=DEVICE), ints([1, 5, 0, 90]), ints(range(4), torch.int64)
+
+    def step(logits):
+        filters = {"temperature": 0.7, "top_k": top_k, "top_p": 0.9}
+        seeded = sf.sample(logits, seeds=seeds, backend=backend, **filters), sampler(logits, seeds=seeds, **filters)
+        return *seeded, sf.filter_logits(logits, backend=backend, **filters), sampler(logits * 0)
+
+    compiled = torch.compile(step, fullgraph=True, backend="inductor" if HAS_GPU else "aot_eager")
+    *found, unseeded = compiled(logits)
+    assert all(map(torch.equal, found, step(logits)))
+    assert not torch.equal(unseeded, compiled(logits)[-1])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"temperature": -0.1}, "temperature is -0.1"),
+        ({"temperature": float("nan")}, "temperature is nan"),
+        ({"temperature": "hot"}, "temperature is 'hot'"),
+        ({"top_p": 1.5}, "top_p is 1.5.*from 0 to 1"),
+        ({"min_p": -1}, "min_p is -1"),
+        ({"top_k": 2.5}, "top_k is 2.5.*integer"),
+        ({"top_p": floats([0.5] * 3)}, r"top_p has shape \[3\]; it must be \[2\]"),
+        ({"top_k": torch.ones(2, device="meta")}, "top_k is on meta"),
+        ({"seeds": floats([1, 2])}, "seeds is float32"),
+        ({"seeds": 2**64}, "seeds is 18446744073709551616"),
+        ({"generator": 7}, "generator is a int"),
+        ({"backend": "hopper"}, "one of auto, triton, torch"),
+    ],
+)
+def test_bad_parameters(arguments, message):
+    with pytest.raises(sf.InputError, match=message):
+        sf.sample(torch.zeros(2, 10, device=DEVICE), **arguments)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "message"),
+    [
+        ((10,), torch.float32, r"logits has shape \[10\]"),
+        ((2, 11), torch.float32, r"must be \[rows, 10\]"),
+        ((3, 10), torch.float32, "3 rows.*max_rows is 2"),
+        ((2, 10), torch.float16, "logits is float16"),
+    ],
+)
+def test_logits_that_a_sampler_was_not_built_for(shape, dtype, message):
+    with pytest.raises(sf.InputError, match=message):
+        sf.Sampler(vocab=10, max_rows=2, device=DEVICE)(torch.zeros(shape, dtype=dtype, device=DEVICE))
+
+
+@pytest.mark.gpu
+def test_a_call_neither_waits_nor_allocates():
+    sampler, logits = sf.Sampler(vocab=151_936, max_rows=4), torch.randn(4, 151_936, device=DEVICE)
+    out, top_k = ints([-9] * 4, torch.int64), ints([1] * 4)
+    with no_waiting_or_allocating():
+        sampler(logits, out=out, top_k=top_k, top_p=0.9)
+    assert torch.equal(out, logits.argmax(-1))
+
+
+@pytest.mark.gpu
+def test_unseeded_draws_are_fresh_on_each_replay(backend):
+    sampler, logits = sf.Sampler(vocab=1000, max_rows=8, backend=backend), torch.zeros(8, 1000, device=DEVICE)
+    out = sampler(logits, top_p=0.9)
+    graph = capture(lambda: sampler(logits, out=out, top_p=0.9))
+    assert len({(graph.replay(), *out.tolist()) for _ in range(5)}) == 5
+
+
+@pytest.mark.gpu
+def test_a_graph_of_batch_1_survives_batch_512_and_other_allocations():
+    sampler, logits = sf.Sampler(vocab=32_000, max_rows=512), torch.randn(512, 32_000, device=DEVICE)
+    filters = {"top_k": 50, "top_p": 0.9, "seeds": 7}
+    out = sampler(logits[:1], **filters)
+    first = out.clone()
+    graph = capture(lambda: sampler(logits[:1], out=out, **filters))
+    assert sampler(logits, **filters)[0] == first
+    others = [torch.full((size,), 7, dtype=torch.uint8, device=DEVICE) for size in (512, 1 << 16, 1 << 20, 1 << 25) * 4]
+    out.zero_()
+    graph.replay()
+    assert torch.equal(out, first)
+    assert all((other == 7).all() for other in others)

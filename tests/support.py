@@ -1,0 +1,59 @@
+"""What tests of every area share."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if HAS_GPU else "cpu"
+#: The interpreter computes bfloat16 wrongly, so it gets float16.
+HALF = torch.bfloat16 if HAS_GPU else torch.float16
+
+
+def ints(values, dtype=torch.int32):
+    return torch.tensor(values, dtype=dtype, device=DEVICE)
+
+
+def floats(values):
+    return torch.tensor(values, dtype=torch.float32, device=DEVICE)
+
+
+def sparse_storage(elements, dtype):
+    """A tensor of billions of elements. The CPU backs only the pages that are touched."""
+    try:
+        return torch.empty(elements, dtype=dtype, device=DEVICE)
+    except RuntimeError:
+        pytest.skip("not enough memory")
+
+
+class Guarded:
+    """A tensor full of 0xFF bytes, between two runs of guard bytes."""
+
+    MARGIN = 4096
+
+    def __init__(self, shape, dtype):
+        size = torch.Size(shape).numel() * dtype.itemsize
+        self._bytes = torch.full((size + 2 * self.MARGIN,), 0xA5, dtype=torch.uint8, device=DEVICE)
+        self.tensor = self._bytes[self.MARGIN : -self.MARGIN].fill_(0xFF).view(dtype).view(shape)
+
+    def intact(self):
+        return bool((self._bytes[: self.MARGIN] == 0xA5).all() and (self._bytes[-self.MARGIN :] == 0xA5).all())
+
+
+def capture(step):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return graph
+
+
+@contextmanager
+def no_waiting_or_allocating():
+    allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
