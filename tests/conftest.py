@@ -8,7 +8,6 @@ import torch
 
 from tests.support import HAS_GPU
 
-
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )

@@ -71,7 +71,8 @@ def gpu_of(device: torch.device) -> Gpu:
     card = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Gpu(card.name, card.gcnArchName.split(":")[0], card.multi_processor_count, card.shared_memory_per_block)
-    return Gpu(card.name, f"sm{card.major}{card.minor}", card.multi_processor_count, card.shared_memory_per_block_optin)
+    shared_bytes = card.shared_memory_per_block_optin  # type: ignore[attr-defined, unused-ignore]
+    return Gpu(card.name, f"sm{card.major}{card.minor}", card.multi_processor_count, shared_bytes)
 
 
 def find_gpu(device: DeviceLike) -> Gpu:

@@ -10,8 +10,6 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-import platformdirs
-
 from surefoot.errors import SettingsError
 
 T = TypeVar("T")
@@ -97,7 +95,7 @@ COMPILE = Setting("SUREFOOT_COMPILE", _switch, True)
 #: On asks for tuning at construction. There is no tuner yet, so it gets a warning.
 AUTOTUNE = Setting("SUREFOOT_AUTOTUNE", _switch, False)
 #: The only folder that the library writes to.
-CACHE_DIR = Setting("SUREFOOT_CACHE_DIR", _path, platformdirs.user_cache_path("surefoot"))
+CACHE_DIR = Setting("SUREFOOT_CACHE_DIR", _path, _path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "surefoot")
 #: On: wait for the GPU and validate the values in device tensors.
 CHECK = Setting("SUREFOOT_CHECK", _switch, False)
 

@@ -47,7 +47,7 @@ def select_rivals(patterns: Sequence[str]) -> list[str]:
 def run(workload: Workload, rivals: Sequence[str], repeats: int) -> Result:
     torch.cuda.empty_cache()
     torch.manual_seed(0)
-    case: AttentionCase | SamplingCase
+    case: Any
     builders: Mapping[str, Callable[[Any], Layer | None]]
     if isinstance(workload, AttentionWorkload):
         case, builders = AttentionCase(workload), attention_contenders.CONTENDERS

@@ -37,7 +37,7 @@ class SamplingCase:
             logits.copy_(pristine)
 
     def check(self, run: Layer) -> tuple[float, bool]:
-        """How far the draws' mean quantile is from a half; and whether chance explains that and all were kept tokens."""
+        """How far the draws' mean quantile is from a half; and whether that is chance and all were kept tokens."""
         self.reset()
         quantiles, allowed = zip(*(self._judge(layer, run(layer).long()) for layer in range(self.layers)), strict=True)
         error = abs(float(torch.cat(quantiles).mean()) - 0.5)

@@ -2,7 +2,10 @@
 
 from typing import Any, NamedTuple
 
-Pointer = Int = Float = Any  # a Type when declared, a number when launched, a Triton value in a kernel
+# Each is a Type when declared, a number when launched, and a Triton value in a kernel.
+Pointer = Any
+Int = Any
+Float = Any
 
 #: No request has more keys or packed query rows, so two of them can be added in 32 bits. As a window it hides nothing.
 LONGEST = 1 << 30

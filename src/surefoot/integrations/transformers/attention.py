@@ -53,7 +53,7 @@ def attention_forward(
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """``query``, ``key`` and ``value`` are [batch, heads, tokens, head_dim]; the result is [batch, tokens, heads, _]."""
+    """The inputs are [batch, heads, tokens, head_dim]; the result is [batch, tokens, heads, head_dim]."""
     _refuse_unsupported(dropout, options)
     mask = _mask_for(module, query, key, attention_mask, options)
     rows, heads, tokens, head_dim = query.shape
@@ -82,7 +82,7 @@ def attention_forward(
         )
         out = _planned(mask, spec, q.device)(aligned(q), cache, scale=scaling, sinks=sinks)
         if torch.is_grad_enabled():
-            out = _NoBackward.apply(out, query, key, value)
+            out = _NoBackward.apply(out, query, key, value)  # type: ignore[no-untyped-call, unused-ignore]
     return out.view(rows, tokens, heads, head_dim), None
 
 

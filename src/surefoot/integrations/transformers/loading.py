@@ -16,7 +16,7 @@ class LanguageModel(NamedTuple):
 
 
 def load(name: str, device: torch.device, dtype: torch.dtype | None = None) -> LanguageModel:
-    """``name`` is a Hugging Face id, a folder, or its config.json. The default dtype is the model's; on a CPU, float32."""
+    """``name`` is a Hugging Face id, a folder or its config.json. By default a GPU keeps the model's dtype."""
     register()
     path = Path(name).expanduser()
     source = str(path.parent if path.is_file() else path) if path.exists() else name

@@ -43,7 +43,7 @@ class Stepper:
 
 
 class GraphStepper(Stepper):
-    """The first step runs eagerly, to warm up and to learn whether the model can be captured. The second is captured."""
+    """The first step runs eagerly, to warm up and to learn whether the model can be captured at the second."""
 
     def __init__(self, model: Any, mask: Tensor, max_length: int) -> None:
         super().__init__(model, mask)

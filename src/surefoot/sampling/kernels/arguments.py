@@ -2,7 +2,10 @@
 
 from typing import Any, NamedTuple
 
-Pointer = Int = Number = Any  # a Type when declared, a number when launched, a Triton value in a kernel
+# Each is a Type when declared, a number when launched, and a Triton value in a kernel.
+Pointer = Any
+Int = Any
+Number = Any
 
 #: A temperature below this is greedy.
 GREEDY_BELOW = 1e-5
