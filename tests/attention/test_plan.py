@@ -1,9 +1,11 @@
 """The work list that the plan kernel writes, for more workers than the interpreter could attend with."""
 
-from collections import Counter
+from collections import Counter, namedtuple
 from dataclasses import replace
+from heapq import heappop, heappush
 from itertools import accumulate, pairwise
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,61 +13,89 @@ from hypothesis import strategies as st
 import surefoot as sf
 from surefoot.attention.triton_backend import TritonBackend
 from surefoot.attention.workspace import lay_out
-from surefoot.devices import gpu_of, resolve
-from tests.support import DEVICE, HALF, ints
+from surefoot.devices import GPUS, resolve
+from tests.support import DEVICE, HALF, Guarded, ints
 
-SPEC = sf.AttentionSpec(q_heads=4, kv_heads=2, head_dim=64, dtype=HALF)
+SPEC = sf.AttentionSpec(q_heads=32, kv_heads=8, head_dim=128, dtype=HALF)
+Tile = namedtuple("Tile", "request token position kv_start row_start row_stop start stop pieces keys vector item")
+Lane = namedtuple("Lane", "items splits recipe")  # items are (tile, piece) in order
 
 
-def plan_decodes(lengths, workers, split_every=1):
-    """Returns the decode lane's layout, cuts and splits."""
-    limits, device = sf.Limits(max_requests=len(lengths)), resolve(DEVICE)
-    layout = lay_out(SPEC, limits, gpu_of(device))
-    layout = layout._replace(decode=replace(layout.decode, workers=workers, split_every=split_every))
-    workspace = torch.full((layout.size,), 0xFF, dtype=torch.uint8, device=device)
-    batch = sf.Batch(ints(range(len(lengths) + 1)), ints(lengths), ints([[0]] * len(lengths)))
-    TritonBackend(SPEC, limits, layout, device).plan(workspace, batch)
+def plan(requests, sms=132, vectors=None):
+    """The decode lane and the prefill lane, for (queries, keys) pairs."""
+    queries, keys = zip(*requests, strict=True)
+    limits, device = sf.Limits(max_requests=len(requests), max_tokens=max(1, sum(queries))), resolve(DEVICE)
+    layout = lay_out(SPEC, limits, replace(GPUS["h100"], sms=sms))
+    if vectors is not None:
+        layout = replace(layout, decode=layout.decode._replace(vectors=vectors))
+    workspace, backend = Guarded([layout.size], torch.uint8), TritonBackend(SPEC, limits, layout, device)
+    backend.plan(workspace.tensor, sf.Batch(ints([0, *accumulate(queries)]), ints(keys), ints([[0]] * len(keys))))
+    assert workspace.intact()
 
-    sizes = layout.decode.regions()
-    regions = dict(
-        zip(
-            sizes,
-            workspace.view(torch.int32).tensor_split([end // 4 for end in accumulate(sizes.values())]),
-            strict=False,
-        )
-    )
-    tiles, splits, _, _ = regions["counts"][:4].tolist()
-    assert tiles == len(lengths)
-    cuts = regions["cuts"][: 2 * (workers + 1)].view(-1, 2).tolist()
-    return layout.decode, list(map(tuple, cuts)), regions["splits"][: 5 * splits].view(-1, 5).tolist()
+    work, *recipes = layout.place(0, backend._tilings)
+    words = workspace.tensor.cpu().view(torch.int32)
+
+    def entries(region, lane, count):
+        records = words[region // 4 + lane :][: 2 * count : 2].tolist()
+        return [Tile(*words[work.tiles // 4 + 12 * record :][:12].tolist()) for record in records]
+
+    for lane, recipe in enumerate(recipes):
+        items, splits = words[work.counts // 4 + 5 * lane :][:2].tolist()
+        listed = [(tile, index - tile.item) for index, tile in enumerate(entries(work.items, lane, items))]
+        yield Lane(listed, entries(work.splits, lane, splits), recipe)
+
+
+def length(tile, piece):
+    return min(tile.keys, tile.stop - tile.start - piece * tile.keys)
 
 
 @settings(max_examples=60)
 @given(
-    lengths=st.lists(st.integers(0, 500) | st.integers(0, 200_000), min_size=1, max_size=12),
+    requests=st.lists(
+        st.tuples(st.just(1) | st.integers(0, 200), st.integers(0, 500) | st.integers(0, 200_000)),
+        min_size=1,
+        max_size=8,
+    ),
     repeat=st.sampled_from([1, 1, 50]),
-    workers=st.integers(1, 600),
-    split_every=st.just(1) | st.integers(1, 40),
+    sms=st.integers(1, 300),
+    vectors=st.none() | st.integers(0, 2000),
 )
-def test_the_cuts_share_out_every_key_once_and_the_splits_describe_them(lengths, repeat, workers, split_every):
-    lengths = lengths * repeat
-    lane, cuts, splits = plan_decodes(lengths, workers, split_every)
-    assert cuts[0] == (0, 0)
-    assert cuts[-1] == (len(lengths), 0)
-    assert cuts == sorted(cuts)
-    inside = sorted({cut for cut in cuts if cut[1]})
-    assert all(offset < lengths[tile] for tile, offset in inside)
+def test_the_items_hold_every_row_and_key_once_and_their_results_fit(requests, repeat, sms, vectors):
+    requests, rows = requests * repeat, Counter()
+    for lane in plan(requests, sms, vectors):
+        tiles = {tile for tile, _ in lane.items}
+        assert sorted(lane.items) == sorted((tile, piece) for tile in tiles for piece in range(tile.pieces))
+        for tile in tiles:
+            rows[tile.request] += tile.row_stop - tile.row_start
+            assert sum(length(tile, piece) for piece in range(tile.pieces)) == tile.stop - tile.start
+            assert tile.pieces == 1 or length(tile, tile.pieces - 1) > 0
+        assert sorted(lane.splits) == sorted(tile for tile in tiles if tile.pieces > 1)
 
-    assert {token: pieces - 1 for _, pieces, token, _, _ in splits} == Counter(tile for tile, _ in inside)
-    assert len(splits) == len({tile for tile, _ in inside})
-    slots = [first + max(2 * piece - 1, 0) for first, pieces, *_ in splits for piece in range(pieces)]
-    assert len(set(slots)) == len(slots)
-    assert all(0 <= slot < 2 * lane.splitting_cuts for slot in slots)
+        free = lane.recipe.first_vector
+        for tile in sorted(lane.splits, key=lambda tile: tile.vector):
+            assert tile.vector >= free
+            free = tile.vector + tile.pieces * SPEC.kv_heads * (tile.row_stop - tile.row_start)
+        assert free <= lane.recipe.first_vector + lane.recipe.vectors
+
+        lengths = [tile.keys for tile, _ in lane.items]
+        assert all(later <= earlier + lengths[0] / 100 for earlier, later in pairwise(lengths))
+    assert rows == Counter({request: queries * SPEC.group for request, (queries, _) in enumerate(requests)})
 
 
-def test_a_long_request_among_short_ones_is_not_the_tail():
-    lengths = [300] * 30 + [60_000] + [1100] * 25
-    _, cuts, _ = plan_decodes(lengths, workers=49)
-    starts = [0, *accumulate(lengths)]
-    shares = [stop - start for start, stop in pairwise(starts[tile] + offset for tile, offset in cuts)]
-    assert max(shares) < 1.2 * sum(lengths) / 49
+@pytest.mark.parametrize(
+    "requests",
+    [[(1, 300)] * 30 + [(1, 60_000)] + [(1, 1100)] * 25, [(1, 131_072)], [(64, 20_000), (300, 300)], [(2048, 2048)]],
+    ids=["a long decode among short ones", "one long decode", "a short query over a long context", "a prompt"],
+)
+def test_no_worker_is_left_as_the_tail(requests):
+    (lane,) = (lane for lane in plan(requests) if lane.items)
+    loads = [0] * lane.recipe.workers
+    for item in lane.items:
+        for _ in range(SPEC.kv_heads):
+            heappush(loads, heappop(loads) + length(*item))
+    assert max(loads) < 1.25 * sum(loads) / len(loads)
+
+
+@pytest.mark.parametrize("requests", [[(1, 4096)] * 64, [(512, 512)]], ids=["decode", "prefill"])
+def test_a_batch_that_fills_the_gpu_is_not_split(requests):
+    assert not any(lane.splits for lane in plan(requests))

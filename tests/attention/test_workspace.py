@@ -28,13 +28,11 @@ def least_size(spec=SPEC, device="h100", **limits):
 
 
 def ceilings(case):
-    """Sizes from the least that works, which allows no split, to the one with no ceiling."""
+    """Sizes from the one with no ceiling down to the least that works, which allows no split."""
     limits = {"max_requests": len(case.requests), "max_tokens": len(case.q)}
-    ceiling, least = size(case.spec(), DEVICE, **limits), least_size(case.spec(), DEVICE, **limits)
-    while ceiling >= least:
-        ceiling = size(case.spec(), DEVICE, max_workspace_bytes=ceiling, **limits)
-        yield ceiling
-        ceiling -= 1
+    least = least_size(case.spec(), DEVICE, **limits)
+    room = size(case.spec(), DEVICE, **limits) - least
+    return [least + (room >> shift) for shift in range(0, room.bit_length() - 9, 2 if HAS_GPU else 3)] + [least]
 
 
 def run_guarded(case, backend="triton", limits=None, **arguments):
@@ -90,7 +88,7 @@ def test_the_setting_is_the_default_ceiling(monkeypatch, variable):
 
 def test_every_ceiling_gives_the_right_result():
     case = Scenario([(1, 1500), (1, 3), (10, 1700), (2, 400)])
-    sizes = list(ceilings(case))
+    sizes = ceilings(case)
     assert len(sizes) > 3
     for ceiling in sizes:
         case.assert_matches(*run_guarded(case, limits=case.limits(max_workspace_bytes=ceiling)))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from surefoot import checks
-from surefoot.attention.kernels.arguments import Lse, Pool, Rows
+from surefoot.attention.kernels.arguments import LONGEST, Lse, Pool, Rows, Table
 from surefoot.errors import InputError
 
 
@@ -56,6 +56,12 @@ def pool_of(name: str, cache: Scaled) -> Pool:
     if last != 1 or (base | (page_stride | slot_stride | head_stride) * tensor.itemsize) % 16:
         page_stride, slot_stride, head_stride = _used_strides(name, tensor)
     return Pool(base, page_stride, slot_stride, head_stride, scale, address_of(scale_tensor))
+
+
+def table_of(block_table: torch.Tensor, keys: torch.Tensor) -> Table:
+    (requests, width), (pages, page_size, _, _) = block_table.shape, keys.shape
+    capacity = min(width * page_size, LONGEST) if pages else 0
+    return Table(block_table.data_ptr(), block_table.stride(0), requests, min(pages, 2**31 - 1), capacity)
 
 
 def lse_of(tensor: torch.Tensor | None) -> Lse:

@@ -14,6 +14,14 @@ _SMALLEST = 16  # the least extent of a matrix product
 _RESERVED_BYTES = 1024  # of shared memory, by the driver for each resident program
 
 
+class Costs(NamedTuple):
+    """What the plan weighs a split against. Times are in keys: one is a worker's time per key when all are busy."""
+
+    item: int  # starting and finishing an item
+    merge: int  # having any splits to merge
+    saturation: float  # the share of the workers that can use the whole GPU
+
+
 @dataclass(frozen=True)
 class Tiling:
     rows: int  # packed query rows in a tile
@@ -21,8 +29,8 @@ class Tiling:
     warps: int
     stages: int
     programs: int  # resident on one SM
-    tile_cost: int  # of starting and finishing a tile, in blocks
-    least_piece: int  # a split leaves no piece with fewer blocks
+    costs: Costs
+    warm_keys: int = 0  # that a worker prefetches while the kernel before it still runs
 
 
 class Tilings(NamedTuple):
@@ -30,24 +38,27 @@ class Tilings(NamedTuple):
     prefill: Tiling
 
 
+_STREAMING = Costs(item=32, merge=48, saturation=0.8)
+_MULTIPLYING = Costs(item=128, merge=256, saturation=1.0)
+
 # By the padded head dim, for 16-bit queries. Measured on an H100 80GB HBM3 with the cases of `surefoot bench`; the rows
 # for 512 are not measured.
 _DECODE = {
-    64: Tiling(rows=16, keys=64, warps=4, stages=3, programs=4, tile_cost=1, least_piece=2),
-    128: Tiling(rows=16, keys=64, warps=4, stages=3, programs=3, tile_cost=1, least_piece=2),
-    256: Tiling(rows=16, keys=32, warps=4, stages=3, programs=2, tile_cost=1, least_piece=4),
-    512: Tiling(rows=16, keys=32, warps=4, stages=2, programs=2, tile_cost=1, least_piece=4),
+    64: Tiling(rows=16, keys=128, warps=4, stages=3, programs=2, costs=_STREAMING, warm_keys=128),
+    128: Tiling(rows=16, keys=128, warps=4, stages=3, programs=1, costs=_STREAMING, warm_keys=128),
+    256: Tiling(rows=16, keys=64, warps=8, stages=3, programs=1, costs=_STREAMING, warm_keys=64),
+    512: Tiling(rows=16, keys=32, warps=4, stages=2, programs=2, costs=_STREAMING),
 }
 _PREFILL = {
-    64: Tiling(rows=128, keys=64, warps=4, stages=3, programs=2, tile_cost=2, least_piece=6),
-    128: Tiling(rows=128, keys=64, warps=8, stages=3, programs=1, tile_cost=2, least_piece=6),
-    256: Tiling(rows=128, keys=64, warps=8, stages=2, programs=1, tile_cost=2, least_piece=6),
-    512: Tiling(rows=32, keys=32, warps=8, stages=2, programs=1, tile_cost=2, least_piece=8),
+    64: Tiling(rows=128, keys=64, warps=4, stages=3, programs=2, costs=_MULTIPLYING),
+    128: Tiling(rows=128, keys=64, warps=8, stages=3, programs=1, costs=_MULTIPLYING),
+    256: Tiling(rows=128, keys=64, warps=8, stages=2, programs=1, costs=_MULTIPLYING),
+    512: Tiling(rows=32, keys=32, warps=8, stages=2, programs=1, costs=_MULTIPLYING),
 }
 # True float32 has no tensor cores, and its products live in registers.
 _FLOAT32 = Tilings(
-    Tiling(rows=16, keys=32, warps=4, stages=2, programs=2, tile_cost=1, least_piece=2),
-    Tiling(rows=32, keys=32, warps=8, stages=2, programs=2, tile_cost=1, least_piece=4),
+    Tiling(rows=16, keys=32, warps=4, stages=2, programs=2, costs=_STREAMING),
+    Tiling(rows=32, keys=32, warps=8, stages=2, programs=2, costs=_MULTIPLYING),
 )
 
 

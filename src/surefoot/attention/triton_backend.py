@@ -1,46 +1,36 @@
 """The portable backend: `plan` once a step, then `attend` for each lane and `finish` once a layer."""
 
 import functools
-from typing import NamedTuple
 
 import torch
 
 from surefoot.attention.backend import Call
 from surefoot.attention.batch import Batch
 from surefoot.attention.kernels import arguments as args
-from surefoot.attention.layouts import address_of, lse_of, pool_of, rows_of
+from surefoot.attention.layouts import address_of, lse_of, pool_of, rows_of, table_of
 from surefoot.attention.spec import AttentionSpec, Limits
-from surefoot.attention.tiles import Tilings
+from surefoot.attention.tiles import choose_tilings
 from surefoot.attention.variants import attention_variants
 from surefoot.attention.workspace import Layout
 from surefoot.devices import gpu_of
 from surefoot.runtime.loader import load
 
 _FINISH_PROGRAMS_PER_SM = 4
-_NO_STRAYS = args.Strays(0, 0, 0)
-
-
-class _Placed(NamedTuple):
-    """The arguments that follow from a workspace's address."""
-
-    decode: args.Lane
-    decode_recipe: args.Recipe
-    prefill: args.Lane
-    prefill_recipe: args.Recipe
-    skipped_prefill: args.Lane
-    strays: args.Strays
+_DECODE_ONLY, _PREFILL_ONLY = args.Crew(1, 0, 0), args.Crew(0, 1, 0)
 
 
 class TritonBackend:
     def __init__(self, spec: AttentionSpec, limits: Limits, layout: Layout, device: torch.device) -> None:
         self._spec, self._limits, self._layout = spec, limits, layout
         gpu = gpu_of(device)
-        variants = attention_variants(spec, Tilings(layout.decode.tiling, layout.prefill.tiling), gpu)
-        self._plan, self._decode, self._prefill, self._finish, _ = load(variants, device)
+        self._tilings = tilings = choose_tilings(spec, gpu)
+        self._plan, self._decode, self._prefill, self._finish, _ = load(attention_variants(spec, tilings, gpu), device)
+        self._decode_grid, self._prefill_grid = ((gpu.sms * tiling.programs, 1) for tiling in tilings)
         self._finish_grid = (gpu.sms * _FINISH_PROGRAMS_PER_SM, 1)
+        self._both_lanes = args.Crew(1, 1, 0)
         self._visibility = args.Visibility(int(spec.causal), min(spec.window or args.LONGEST, args.LONGEST))
         self._longest_decode = layout.decode_rows // spec.group
-        self._placed = functools.lru_cache(maxsize=64)(self._place)
+        self._placed = functools.lru_cache(maxsize=64)(functools.partial(layout.place, tilings=tilings))
 
     def plan(self, workspace: torch.Tensor, batch: Batch) -> None:
         requests = args.Requests(
@@ -49,54 +39,38 @@ class TritonBackend:
             address_of(batch.kv_starts),
             batch.seq_lens.shape[0],
             self._limits.max_tokens,
+            self._spec.kv_heads,
             self._spec.group,
             self._layout.decode_rows,
         )
-        at = self._placed(workspace.data_ptr())
-        self._plan((2, 1), requests, self._visibility, at.decode, at.decode_recipe, at.prefill, at.prefill_recipe)
+        self._plan((2, 1), requests, self._visibility, *self._placed(workspace.data_ptr()))
 
     def attend(self, workspace: torch.Tensor, batch: Batch, call: Call) -> None:
-        spec, at = self._spec, self._placed(workspace.data_ptr())
-        tokens, heads = call.q.shape[0], spec.kv_heads
+        spec, tokens = self._spec, call.q.shape[0]
         inputs = (
             rows_of("q", call.q),
             pool_of("cache.k", call.k),
             pool_of("cache.v", call.v),
-            _table_of(batch.block_table, call.k.stored),
+            table_of(batch.block_table, call.k.stored),
             args.Scoring(call.scale, spec.softcap or 0.0, address_of(call.sinks), address_of(call.slopes)),
             self._visibility,
         )
-        results = (rows_of("out", call.out), lse_of(call.lse), args.Extent(tokens, heads))
+        work = self._placed(workspace.data_ptr()).work
+        results = (rows_of("out", call.out), lse_of(call.lse), args.Extent(tokens, spec.kv_heads), work)
 
         longest = tokens if batch.max_query_len is None else min(tokens, batch.max_query_len)
         if longest <= self._longest_decode:
-            prefill, strays = at.skipped_prefill, at.strays
+            self._decode(self._decode_grid, *inputs, *results, self._both_lanes)
         else:
-            prefill, strays = at.prefill, _NO_STRAYS
-            self._prefill((heads, prefill.workers), *inputs, *results, prefill, _NO_STRAYS)
-        self._decode((heads, at.decode.workers), *inputs, *results, at.decode, strays)
-        self._finish(self._finish_grid, *results, at.decode, prefill)
+            self._prefill(self._prefill_grid, *inputs, *results, _PREFILL_ONLY)
+            self._decode(self._decode_grid, *inputs, *results, _DECODE_ONLY)
+        self._finish(self._finish_grid, *results)
 
     def describe(self) -> list[str]:
-        lanes = {
-            f"decode (query length up to {self._longest_decode})": self._layout.decode,
-            "prefill": self._layout.prefill,
-        }
+        names = f"decode (query length up to {self._longest_decode})", "prefill"
+        rooms = self._layout.decode, self._layout.prefill
         return [
-            f"{name}: tiles of {lane.tiling.rows} rows by {lane.tiling.keys} keys, {lane.tiling.warps} warps, "
-            f"{lane.tiling.stages} stages; {lane.workers} workers per KV head, at most {lane.splitting_cuts} cuts"
-            for name, lane in lanes.items()
+            f"{name}: tiles of {tiling.rows} rows by {tiling.keys} keys, {tiling.warps} warps, {tiling.stages} stages; "
+            f"{self._layout.sms * tiling.programs} workers, room for {room.vectors:,} partial results"
+            for name, tiling, room in zip(names, self._tilings, rooms, strict=True)
         ]
-
-    def _place(self, address: int) -> _Placed:
-        layout = self._layout
-        decode, decode_recipe = layout.decode.place(address)
-        prefill, prefill_recipe = layout.prefill.place(address + layout.decode.size)
-        strays = args.Strays(prefill.counts, prefill.tiles, prefill_recipe.rows // decode_recipe.rows)
-        return _Placed(decode, decode_recipe, prefill, prefill_recipe, prefill._replace(partial_out=0), strays)
-
-
-def _table_of(block_table: torch.Tensor, keys: torch.Tensor) -> args.Table:
-    (requests, width), (pages, page_size, _, _) = block_table.shape, keys.shape
-    capacity = min(width * page_size, args.LONGEST) if pages else 0
-    return args.Table(block_table.data_ptr(), block_table.stride(0), requests, min(pages, 2**31 - 1), capacity)

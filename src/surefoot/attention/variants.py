@@ -14,13 +14,16 @@ from surefoot.runtime.variant import F32, I32, I64, Variant, pointer, stride
 _KERNELS = "surefoot.attention.kernels"
 _ELEMENTS_PER_PROGRAM = 4096  # in the kernels that only move data: 32 for each of 128 threads
 
-_INTS, _LONGS, _FLOATS = pointer(torch.int32), pointer(torch.int64), pointer(torch.float32)
+_INTS, _FLOATS = pointer(torch.int32), pointer(torch.float32)
 _RECORDS = pointer(torch.int32, 16)
 _EXTENT = args.Extent(I32, I32)
 _LSE = args.Lse(_FLOATS, stride())
 _VISIBILITY = args.Visibility(I32, I32)
-_LANE = args.Lane(_RECORDS, _RECORDS, _RECORDS, _RECORDS, pointer(torch.float32, 16), _FLOATS, I32, I32)
-_RECIPE = args.Recipe(_LONGS, _LONGS, I32, I32, I32, I32, I32)
+_TABLE = args.Table(_INTS, stride(), I32, I32, I32)
+_SCORING = args.Scoring(F32, F32, _FLOATS, _FLOATS)
+_WORK = args.Work(_RECORDS, _RECORDS, _RECORDS, _RECORDS, _RECORDS, pointer(torch.float32, 16), _FLOATS)
+_CREW = args.Crew(I32, I32, I32)
+_RECIPE = args.Recipe(_INTS, _INTS, I32, I32, I32, I32, I32, I32, F32, F32, F32)
 
 
 class AttentionVariants(NamedTuple):
@@ -34,9 +37,9 @@ class AttentionVariants(NamedTuple):
 def attention_variants(spec: AttentionSpec, tilings: Tilings, gpu: Gpu) -> AttentionVariants:
     return AttentionVariants(
         _plan(gpu),
-        _attend(spec, tilings.decode, gpu, adopts=True),
-        _attend(spec, tilings.prefill, gpu, adopts=False),
-        _finish(spec, tilings, gpu),
+        _attend(spec, tilings.decode, tilings, gpu),
+        _attend(spec, tilings.prefill, tilings, gpu),
+        _finish(spec, gpu),
         append_variant(spec.head_dim, spec.dtype, spec.cache_dtype, gpu),
     )
 
@@ -56,16 +59,13 @@ def merge_variant(head_dim: int, dtype: torch.dtype, gpu: Gpu) -> Variant:
 
 
 def _plan(gpu: Gpu) -> Variant:
-    requests = args.Requests(_INTS, _INTS, _INTS, I32, I32, I32, I32)
-    parameters = (requests, _VISIBILITY, _LANE, _RECIPE, _LANE, _RECIPE)
+    requests = args.Requests(_INTS, _INTS, _INTS, I32, I32, I32, I32, I32)
+    parameters = (requests, _VISIBILITY, _WORK, _RECIPE, _RECIPE)
     return Variant(f"{_KERNELS}.plan", "plan", parameters, args.PlanConstants(BLOCK=256, PDL=gpu.has_pdl), warps=8)
 
 
-def _attend(spec: AttentionSpec, tiling: Tiling, gpu: Gpu, *, adopts: bool) -> Variant:
+def _attend(spec: AttentionSpec, tiling: Tiling, tilings: Tilings, gpu: Gpu) -> Variant:
     rows, pool = _rows(spec.dtype), _pool(spec.head_dim, spec.cache_dtype)
-    table = args.Table(_INTS, stride(), I32, I32, I32)
-    scoring = args.Scoring(F32, F32, _FLOATS, _FLOATS)
-    strays = args.Strays(_RECORDS, _RECORDS, I32)
     constants = args.AttendConstants(
         HEAD_DIM=spec.head_dim,
         DIMS=padded_dim(spec.head_dim),
@@ -75,25 +75,19 @@ def _attend(spec: AttentionSpec, tiling: Tiling, gpu: Gpu, *, adopts: bool) -> V
         KEYS=tiling.keys,
         SOFTCAP=bool(spec.softcap),
         ALIBI=spec.alibi,
-        ADOPTS=adopts,
+        PARTS=tilings.prefill.rows // tiling.rows,
+        WARM_KEYS=tiling.warm_keys if gpu.has_pdl else 0,
         PDL=gpu.has_pdl,
     )
-    parameters = (rows, pool, pool, table, scoring, _VISIBILITY, rows, _LSE, _EXTENT, _LANE, strays)
+    parameters = (rows, pool, pool, _TABLE, _SCORING, _VISIBILITY, rows, _LSE, _EXTENT, _WORK, _CREW)
     return Variant(f"{_KERNELS}.attend", "attend", parameters, constants, tiling.warps, tiling.stages)
 
 
-def _finish(spec: AttentionSpec, tilings: Tilings, gpu: Gpu) -> Variant:
+def _finish(spec: AttentionSpec, gpu: Gpu) -> Variant:
     dims = padded_dim(spec.head_dim)
-    constants = args.FinishConstants(
-        HEAD_DIM=spec.head_dim,
-        DIMS=dims,
-        GROUP=spec.group,
-        DECODE_ROWS=tilings.decode.rows,
-        PREFILL_ROWS=tilings.prefill.rows,
-        VECTORS=min(32, _ELEMENTS_PER_PROGRAM // dims),
-        PDL=gpu.has_pdl,
-    )
-    return Variant(f"{_KERNELS}.finish", "finish", (_rows(spec.dtype), _LSE, _EXTENT, _LANE, _LANE), constants)
+    vectors = min(32, _ELEMENTS_PER_PROGRAM // dims)
+    constants = args.FinishConstants(spec.head_dim, dims, spec.group, vectors, gpu.has_pdl)
+    return Variant(f"{_KERNELS}.finish", "finish", (_rows(spec.dtype), _LSE, _EXTENT, _WORK), constants)
 
 
 def _rows(dtype: torch.dtype) -> args.Rows:

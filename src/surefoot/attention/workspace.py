@@ -1,85 +1,82 @@
-"""The workspace's size and layout. Each lane has its work list, the plan's scratch, and slots for partial results."""
+"""The workspace's size and layout: the work list, the plan's scratch, and room for partial results."""
 
-from collections.abc import Iterator
+from bisect import bisect_right
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import NamedTuple
 
 from surefoot import settings
-from surefoot.attention.kernels.arguments import (
-    COUNTS_FIELDS,
-    CUT_FIELDS,
-    LONGEST,
-    SPLIT_FIELDS,
-    TILE_FIELDS,
-    Lane,
-    Recipe,
-)
+from surefoot.attention.kernels.arguments import CLASSES, COUNTS_FIELDS, LONGEST, TILE_FIELDS, Recipe, Work
 from surefoot.attention.spec import AttentionSpec, Limits, require_spec_and_limits
-from surefoot.attention.tiles import Tiling, choose_tilings
+from surefoot.attention.tiles import Tiling, Tilings, choose_tilings
 from surefoot.devices import DeviceLike, Gpu, find_gpu
 from surefoot.errors import InputError, WorkspaceError
 from surefoot.runtime.variant import ceil_div
 
 ALIGNMENT = 16
 _REGION_ALIGNMENT = 128  # a cache line
+_MOST_ROWS = LONGEST // 2  # of q, by token and head: a ticket for each fits in 32 bits
+# Room for partial results, in full tiles for each SM. With more items than this, whole tiles balance well enough.
+_DECODE_PIECES, _PREFILL_PIECES = 4, 3
+
+
+class Room(NamedTuple):
+    """What one lane can hold."""
+
+    tiles: int
+    vectors: int  # of partial results
+
+
+class Placed(NamedTuple):
+    """The kernels' view of a workspace."""
+
+    work: Work
+    decode: Recipe
+    prefill: Recipe
 
 
 @dataclass(frozen=True)
-class LaneLayout:
-    spec: AttentionSpec
-    tiling: Tiling
-    max_requests: int
-    max_tiles: int
-    workers: int  # for each KV head
-    split_every: int = 1
+class Layout:
+    """It suits any tilings whose tiles are at least as tall as the portable ones, so every backend has one size."""
 
-    @property
-    def splitting_cuts(self) -> int:
-        return (self.workers - 1) // self.split_every
+    spec: AttentionSpec
+    max_requests: int
+    sms: int
+    decode_rows: int  # a request with at most this many packed rows goes to the decode lane
+    decode: Room
+    prefill: Room
 
     def regions(self) -> dict[str, int]:
         """The bytes of each region, in order."""
-        partial_rows = 2 * self.splitting_cuts * self.spec.kv_heads * self.tiling.rows
-        sizes = {
-            "counts": 4 * COUNTS_FIELDS,
-            "cuts": 4 * CUT_FIELDS * (self.workers + 1),
-            "tiles": 4 * TILE_FIELDS * self.max_tiles,
-            "splits": 4 * SPLIT_FIELDS * self.splitting_cuts,
-            "partial_out": 4 * partial_rows * self.spec.head_dim,
-            "partial_lse": 4 * partial_rows,
-            "tile_ends": 8 * self.max_requests,
-            "cost_ends": 8 * self.max_tiles,
+        rooms = self.decode, self.prefill
+        tiles, vectors = max(room.tiles for room in rooms), sum(room.vectors for room in rooms)
+        words = {
+            "counts": 2 * COUNTS_FIELDS,
+            "claims": 2,
+            "tiles": 2 * tiles * TILE_FIELDS,
+            "items": 2 * max(room.tiles + room.vectors // self.spec.kv_heads for room in rooms),
+            "splits": 2 * tiles,
+            "partial_out": vectors * self.spec.head_dim,
+            "partial_lse": vectors,
+            "tile_ends": 2 * self.max_requests,
+            "class_sizes": 2 * CLASSES,
         }
-        return {name: ceil_div(size, _REGION_ALIGNMENT) * _REGION_ALIGNMENT for name, size in sizes.items()}
+        return {name: ceil_div(4 * count, _REGION_ALIGNMENT) * _REGION_ALIGNMENT for name, count in words.items()}
 
     @property
     def size(self) -> int:
         return sum(self.regions().values())
 
-    def place(self, address: int) -> tuple[Lane, Recipe]:
-        """The kernels' view of this lane when it lies at ``address``."""
-        starts = []
-        for size in self.regions().values():
-            starts.append(address)
-            address += size
-        counts, cuts, tiles, splits, partial_out, partial_lse, tile_ends, cost_ends = starts
-        tiling = self.tiling
-        return (
-            Lane(counts, cuts, tiles, splits, partial_out, partial_lse, self.workers, self.split_every),
-            Recipe(
-                tile_ends, cost_ends, self.max_tiles, tiling.rows, tiling.keys, tiling.tile_cost, tiling.least_piece
-            ),
-        )
+    def place(self, address: int, tilings: Tilings) -> Placed:
+        *work, tile_ends, class_sizes, _ = accumulate(self.regions().values(), initial=address)
 
+        def recipe(lane: int, room: Room, tiling: Tiling) -> Recipe:
+            scratch = tile_ends + 4 * lane * self.max_requests, class_sizes + 4 * lane * CLASSES
+            bounds = room.tiles, lane * self.decode.vectors, room.vectors
+            costs = tiling.costs.item / tiling.keys, tiling.costs.merge / tiling.keys, tiling.costs.saturation
+            return Recipe(*scratch, *bounds, tiling.rows, tiling.keys, self.sms * tiling.programs, *costs)
 
-class Layout(NamedTuple):
-    decode: LaneLayout
-    prefill: LaneLayout
-    decode_rows: int  # a request with at most this many packed rows goes to the decode lane
-
-    @property
-    def size(self) -> int:
-        return self.decode.size + self.prefill.size
+        return Placed(Work(*work), recipe(0, self.decode, tilings.decode), recipe(1, self.prefill, tilings.prefill))
 
 
 class Ceiling(NamedTuple):
@@ -108,19 +105,23 @@ def ceiling_of(limits: Limits) -> Ceiling:
 
 
 def lay_out(spec: AttentionSpec, limits: Limits, gpu: Gpu, ceiling: Ceiling = NO_CEILING) -> Layout:
-    """The layout that splits the most and still fits under the ceiling."""
-    if limits.max_tokens * spec.group > LONGEST:
+    """The layout with the most room for splits that fits under the ceiling."""
+    if limits.max_tokens * spec.q_heads > _MOST_ROWS:
         raise InputError(
-            f"max_tokens is {limits.max_tokens:,}; with {spec.group} query heads per KV head it must be at most "
-            f"{LONGEST // spec.group:,}."
+            f"max_tokens is {limits.max_tokens:,}; with {spec.q_heads} query heads it must be at most "
+            f"{_MOST_ROWS // spec.q_heads:,}."
         )
-    for layout in _ever_smaller(_unconstrained(spec, limits, gpu)):
-        if ceiling.size is None or layout.size <= ceiling.size:
-            return layout
-    raise WorkspaceError(
-        f"{ceiling.source} is {ceiling.size} bytes, but the least workspace for {limits.max_requests} requests and "
-        f"{limits.max_tokens} tokens is {layout.size} bytes. Raise it to that, or lower the limits."
-    )
+    layout = _unconstrained(spec, limits, gpu)
+    if ceiling.size is None:
+        return layout
+    counts = range(layout.decode.vectors + layout.prefill.vectors + 1)
+    fitting = bisect_right(counts, ceiling.size, key=lambda vectors: _with_vectors(layout, vectors).size)
+    if not fitting:
+        raise WorkspaceError(
+            f"{ceiling.source} is {ceiling.size} bytes, but the least workspace for {limits.max_requests} requests and "
+            f"{limits.max_tokens} tokens is {_with_vectors(layout, 0).size} bytes. Raise it to that, or lower the limits."
+        )
+    return _with_vectors(layout, fitting - 1)
 
 
 def _unconstrained(spec: AttentionSpec, limits: Limits, gpu: Gpu) -> Layout:
@@ -130,18 +131,14 @@ def _unconstrained(spec: AttentionSpec, limits: Limits, gpu: Gpu) -> Layout:
     # Each prefill request may end in a tile that is not full.
     prefill_requests = min(limits.max_requests, limits.max_tokens // (decode_rows // spec.group + 1))
     prefill_tiles = ceil_div(limits.max_tokens * spec.group, prefill.rows) + prefill_requests
+    rooms = (
+        Room(decode_tiles, _DECODE_PIECES * gpu.sms * decode.rows),
+        Room(prefill_tiles, _PREFILL_PIECES * gpu.sms * prefill.rows if prefill_requests else 0),
+    )
+    return Layout(spec, limits.max_requests, gpu.sms, decode_rows, *rooms)
 
-    def lane(tiling: Tiling, max_tiles: int) -> LaneLayout:
-        workers = max(1, gpu.sms * tiling.programs // spec.kv_heads)
-        return LaneLayout(spec, tiling, limits.max_requests, max_tiles, workers)
 
-    return Layout(lane(decode, decode_tiles), lane(prefill, prefill_tiles), decode_rows)
-
-
-def _ever_smaller(layout: Layout) -> Iterator[Layout]:
-    """Prefill gives up its splits first: its slots are the larger, and it needs them less."""
-    for every in range(1, layout.prefill.workers + 1):
-        layout = layout._replace(prefill=replace(layout.prefill, split_every=every))
-        yield layout
-    for every in range(2, layout.decode.workers + 1):
-        yield layout._replace(decode=replace(layout.decode, split_every=every))
+def _with_vectors(layout: Layout, vectors: int) -> Layout:
+    """Prefill gives up its room first: its pieces are the larger, and it needs them less."""
+    decode = layout.decode._replace(vectors=min(vectors, layout.decode.vectors))
+    return replace(layout, decode=decode, prefill=layout.prefill._replace(vectors=vectors - decode.vectors))

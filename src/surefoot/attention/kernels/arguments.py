@@ -10,7 +10,9 @@ Float = Any
 #: No request has more keys or packed query rows, so two of them can be added in 32 bits. As a window it hides nothing.
 LONGEST = 1 << 30
 #: int32 fields in the records of a work list.
-COUNTS_FIELDS, CUT_FIELDS, TILE_FIELDS, SPLIT_FIELDS = 4, 2, 8, 5
+COUNTS_FIELDS, TILE_FIELDS = 5, 12
+#: The plan sorts a lane's items into this many classes of length.
+CLASSES = 256
 
 
 class Rows(NamedTuple):
@@ -72,41 +74,45 @@ class Requests(NamedTuple):
     kv_starts: Pointer  # optional
     requests: Int
     max_tokens: Int
+    heads: Int  # KV heads
     group: Int  # query heads per KV head
     decode_rows: Int  # a request with at most this many packed rows goes to the decode lane
 
 
-class Lane(NamedTuple):
-    """One work list in the workspace, and the room for its partial results."""
+class Work(NamedTuple):
+    """The work list, in the workspace. Entry i of a lane is at ``2 * i + lane`` of each int32 array."""
 
     counts: Pointer
-    cuts: Pointer
+    claims: Pointer  # the tickets taken from each lane since the launch began
     tiles: Pointer
-    splits: Pointer
-    partial_out: Pointer  # float32 [slots, kv_heads, ROWS, head_dim]
-    partial_lse: Pointer  # float32 [slots, kv_heads, ROWS], base 2
-    workers: Int
-    split_every: Int  # only every n-th cut may fall inside a tile
+    items: Pointer  # the tile of each, longest first
+    splits: Pointer  # the tiles that have several pieces
+    partial_out: Pointer  # float32 [vectors, head_dim]
+    partial_lse: Pointer  # float32 [vectors], base 2
 
 
 class Recipe(NamedTuple):
-    """How to plan a lane. Costs count blocks of keys."""
+    """How to plan a lane. Costs count the time of one block of keys when every worker is busy."""
 
     tile_ends: Pointer  # scratch: running total of tiles, by request
-    cost_ends: Pointer  # scratch: running total of cost, by tile
+    class_sizes: Pointer  # scratch: items, by class
     max_tiles: Int
+    first_vector: Int  # the lane's room for partial results
+    vectors: Int
     rows: Int
     keys: Int
-    tile_cost: Int  # of starting and finishing a tile
-    least_piece: Int
+    workers: Int
+    item_cost: Float  # of starting and finishing an item
+    merge_cost: Float
+    saturation: Float  # the share of the workers that can use the whole GPU
 
 
-class Strays(NamedTuple):
-    """The prefill lane, given to the decode kernel when a hint has skipped the prefill launch."""
+class Crew(NamedTuple):
+    """Which lanes a launch serves."""
 
-    counts: Pointer  # optional
-    tiles: Pointer
-    parts: Int  # decode tiles per prefill tile
+    decode: Int
+    prefill: Int
+    decoders: Int  # workers that begin in the decode lane when there is work for all in the other
 
 
 class Slots(NamedTuple):
@@ -130,7 +136,8 @@ class AttendConstants(NamedTuple):
     KEYS: int
     SOFTCAP: bool
     ALIBI: bool
-    ADOPTS: bool  # takes `Strays`
+    PARTS: int  # of ROWS rows, in a tile of the prefill lane
+    WARM_KEYS: int  # of its first item, that a worker brings into the L2 while the kernel before it still runs
     PDL: bool
 
 
@@ -138,8 +145,6 @@ class FinishConstants(NamedTuple):
     HEAD_DIM: int
     DIMS: int
     GROUP: int
-    DECODE_ROWS: int
-    PREFILL_ROWS: int
     VECTORS: int  # heads' worth of partial results that a program loads at once
     PDL: bool
 

@@ -1,28 +1,49 @@
-"""Writes the rows that `attend` left: those of split tiles, and the padding."""
+"""Writes the rows that the attention kernels left: those of split tiles, and the padding."""
 
 import triton
 import triton.language as tl
 
-from surefoot.attention.kernels.arguments import Extent, FinishConstants, Lane, Lse, Rows
-from surefoot.attention.kernels.packing import Packed, load_vectors, partial_addresses, store_result, unpack
+from surefoot.attention.kernels.arguments import Extent, FinishConstants, Lse, Rows, Work
+from surefoot.attention.kernels.packing import Packed, load_vectors, store_result, unpack
 from surefoot.attention.kernels.softmax import empty_softmax, fold_partials, normalise
-from surefoot.attention.kernels.worklist import Counts, load_counts, load_split, slot_of_piece
-from surefoot.runtime.kernels.common import INF, follow_previous_kernel, is_given
+from surefoot.attention.kernels.worklist import (
+    DECODE,
+    PREFILL,
+    Counts,
+    entry,
+    load_counts,
+    load_pieces,
+    load_tile,
+    read,
+    vector_of,
+)
+from surefoot.runtime.kernels.common import INF, admit_next_kernel, wait_for_previous_kernel
 
 
 @triton.jit
-def finish(out: Rows, lse: Lse, extent: Extent, decode: Lane, prefill: Lane, C: FinishConstants) -> None:
+def finish(out: Rows, lse: Lse, extent: Extent, work: Work, C: FinishConstants) -> None:
     """out = sum(2^lse_i * out_i) / sum(2^lse_i) over the pieces of each split, always in the same order.
 
-    Grid: any; the programs take the work in turn. ``prefill`` has no slots if that lane was not launched.
+    Grid: any; the programs take the work in turn. One with none leaves without waiting, to make room on its SM.
     """
-    follow_previous_kernel(C.PDL)
-    decode_counts, prefill_counts = load_counts(decode), load_counts(prefill)
-    # A decode split has few rows and many pieces; a prefill split, the reverse.
-    _merge_splits(out, lse, extent, decode, decode_counts, C.DECODE_ROWS, 1, C.VECTORS, C)
-    if is_given(prefill.partial_out):
-        _merge_splits(out, lse, extent, prefill, prefill_counts, C.PREFILL_ROWS, C.VECTORS // 2, 2, C)
-    _clear_padding(out, lse, extent, decode_counts.tokens, C)
+    admit_next_kernel(C.PDL)
+    decode, prefill = load_counts(work, DECODE), load_counts(work, PREFILL)
+    for lane in range(2):
+        # The lanes are dealt from opposite ends, so that a few splits in each are merged side by side.
+        if lane == DECODE:
+            counts, turn = decode, tl.program_id(0)
+        else:
+            counts, turn = prefill, tl.num_programs(0) - 1 - tl.program_id(0)
+        if counts.split_pieces <= 4:
+            _merge_splits(out, lse, extent, work, lane, counts, turn, 4, C)
+        elif counts.split_pieces <= 8:
+            _merge_splits(out, lse, extent, work, lane, counts, turn, 8, C)
+        else:
+            _merge_splits(out, lse, extent, work, lane, counts, turn, C.VECTORS, C)
+    _clear_padding(out, lse, extent, decode.tokens, C)
+    if tl.program_id(0) == 0:
+        wait_for_previous_kernel(C.PDL)
+        tl.store(work.claims + tl.arange(0, 2), 0)
 
 
 @triton.jit
@@ -30,28 +51,30 @@ def _merge_splits(
     out: Rows,
     lse: Lse,
     extent: Extent,
-    lane: Lane,
+    work: Work,
+    lane: tl.tensor,
     counts: Counts,
-    TILE_ROWS: tl.constexpr,
-    ROWS: tl.constexpr,
+    turn: tl.tensor,
     PIECES: tl.constexpr,
     C: FinishConstants,
 ) -> None:
     """A unit of work is ROWS rows of one split for one KV head, merged PIECES pieces at a time."""
+    ROWS: tl.constexpr = C.VECTORS // PIECES
     units = counts.splits * extent.heads * tl.cdiv(counts.split_rows, ROWS)
-    for unit in range(tl.program_id(0), units, tl.num_programs(0)):
-        kv_head = unit % extent.heads
-        split = load_split(lane, unit // extent.heads % counts.splits)
-        row = unit // (extent.heads * counts.splits) * ROWS + tl.arange(0, ROWS)
-        rows = unpack(split.row_start + row, split.row_stop, split.first_token, kv_head, extent, C)
+    for unit in range(turn, units, tl.num_programs(0)):
+        kv_head, record = unit % extent.heads, read(work.splits + entry(lane, unit // extent.heads % counts.splits))
+        tile, pieces = load_tile(work, record), load_pieces(work, record)
+        row = tile.row_start + unit // (extent.heads * counts.splits) * ROWS + tl.arange(0, ROWS)
+        rows = unpack(row, tile, kv_head, extent, C)
+        wait_for_previous_kernel(C.PDL)
 
         state = empty_softmax(ROWS, C.DIMS)
-        for first in range(0, split.pieces, PIECES):
+        for first in range(0, pieces.number, PIECES):
             piece = first + tl.arange(0, PIECES)[None, :]
-            live = rows.live[:, None] & (piece < split.pieces)
-            slot = slot_of_piece(split.first_slot, piece)
-            vectors, sums = partial_addresses(lane, slot, kv_head, row[:, None], extent, TILE_ROWS, C)
-            state = fold_partials(state, tl.load(sums, mask=live, other=-INF), load_vectors(vectors, live, C))
+            live = rows.live[:, None] & (piece < pieces.number)
+            vectors = vector_of(tile, pieces, kv_head, row)[:, None] + piece
+            outputs = load_vectors(work.partial_out + vectors * C.HEAD_DIM, live, C)
+            state = fold_partials(state, tl.load(work.partial_lse + vectors, mask=live, other=-INF), outputs)
         values, log2_sum = normalise(state, 1.0)
         store_result(out, lse, rows, values, log2_sum, C)
 
@@ -61,6 +84,7 @@ def _clear_padding(out: Rows, lse: Lse, extent: Extent, first_token: tl.tensor, 
     heads = extent.heads * C.GROUP
     zeros, nothing = tl.zeros([C.VECTORS, C.DIMS], tl.float32), tl.full([C.VECTORS], -INF, tl.float32)
     for token in range(first_token + tl.program_id(0), extent.tokens, tl.num_programs(0)):
+        wait_for_previous_kernel(C.PDL)
         for first in range(0, heads, C.VECTORS):
             head = first + tl.arange(0, C.VECTORS)
             store_result(out, lse, Packed(token + tl.zeros_like(head), head, head < heads), zeros, nothing, C)

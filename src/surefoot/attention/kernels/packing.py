@@ -5,7 +5,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from surefoot.attention.kernels.arguments import AttendConstants, Extent, Lane, Lse, Rows
+from surefoot.attention.kernels.arguments import AttendConstants, Extent, Lse, Rows, Work
+from surefoot.attention.kernels.tickets import Item
+from surefoot.attention.kernels.worklist import Tile
 from surefoot.runtime.kernels.common import LN_2, is_given
 
 
@@ -18,11 +20,9 @@ class Packed(NamedTuple):
 
 
 @triton.jit
-def unpack(
-    rows: tl.tensor, row_stop: tl.tensor, first_token: tl.tensor, kv_head: tl.tensor, extent: Extent, C: AttendConstants
-) -> Packed:
-    token = first_token + rows // C.GROUP
-    return Packed(token, kv_head * C.GROUP + rows % C.GROUP, (rows < row_stop) & (token < extent.tokens))
+def unpack(row: tl.tensor, tile: Tile, kv_head: tl.tensor, extent: Extent, C: AttendConstants) -> Packed:
+    token = tile.first_token + row // C.GROUP
+    return Packed(token, kv_head * C.GROUP + row % C.GROUP, (row < tile.row_stop) & (token < extent.tokens))
 
 
 @triton.jit
@@ -60,15 +60,20 @@ def store_result(out: Rows, lse: Lse, rows: Packed, values: tl.tensor, log2_sum:
 
 
 @triton.jit
-def partial_addresses(
-    lane: Lane,
-    slot: tl.tensor,
-    kv_head: tl.tensor,
+def store_item(
+    out: Rows,
+    lse: Lse,
+    work: Work,
+    item: Item,
     row: tl.tensor,
-    extent: Extent,
-    ROWS: tl.constexpr,
+    rows: Packed,
+    values: tl.tensor,
+    log2_sum: tl.tensor,
     C: AttendConstants,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Where a piece's output vector and its LSE are kept."""
-    index = (slot * extent.heads + kv_head) * ROWS + row
-    return lane.partial_out + index * C.HEAD_DIM, lane.partial_lse + index
+) -> None:
+    if item.pieces == 1:
+        store_result(out, lse, rows, values, log2_sum, C)
+    else:
+        vectors = item.first_vector + (row - item.tile.row_start) * item.pieces
+        store_vectors(work.partial_out + vectors * C.HEAD_DIM, values, rows.live, C)
+        tl.store(work.partial_lse + vectors, log2_sum, mask=rows.live)

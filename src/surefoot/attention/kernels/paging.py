@@ -5,23 +5,20 @@ import triton.language as tl
 
 from surefoot.attention.kernels.arguments import AttendConstants, Pool, Table
 from surefoot.attention.kernels.packing import load_vectors
+from surefoot.attention.kernels.tickets import Item
 from surefoot.attention.kernels.worklist import Tile
-from surefoot.runtime.kernels.common import load_or
+from surefoot.runtime.kernels.common import load_or, prefetch
 
 
 @triton.jit
-def reachable_stop(table: Table, tile: Tile) -> tl.tensor:
-    """The end of the tile's keys, or of those that its row of the table can address."""
-    return tl.minimum(tile.key_stop, tl.where(tile.request < table.requests, table.capacity - tile.kv_start, 0))
-
-
-@triton.jit
-def look_up_pages(table: Table, tile: Tile, keys: tl.tensor, stop: tl.tensor, C: AttendConstants) -> tl.tensor:
+def look_up_pages(table: Table, tile: Tile, keys: tl.tensor, C: AttendConstants, CACHE: tl.constexpr) -> tl.tensor:
+    """The table is borrowed with the plan. Like it, it may be read early if that is past the L1 (".cg")."""
     if C.PAGE_SIZE == 0:
         column = tl.zeros_like(keys)
     else:
         column = (tile.kv_start + keys).to(tl.uint32) // C.PAGE_SIZE
-    return tl.load(table.base + tile.request * table.stride + column, mask=keys < stop, other=0)
+    entries = table.base + tile.request * table.stride + column
+    return tl.load(entries, mask=keys < tile.key_stop, other=0, cache_modifier=CACHE)
 
 
 @triton.jit
@@ -45,6 +42,19 @@ def load_block(
     pool: Pool, pages: tl.tensor, slots: tl.tensor, head: tl.tensor, live: tl.tensor, C: AttendConstants
 ) -> tl.tensor:
     return load_vectors(addresses(pool, pages, slots, head), live, C)
+
+
+@triton.jit
+def warm_up(k: Pool, v: Pool, table: Table, item: Item, C: AttendConstants) -> None:
+    """Start an item's first keys on their way to the L2."""
+    LINE: tl.constexpr = 1024 // k.base.dtype.element_ty.primitive_bitwidth
+    tile = item.tile
+    if tile.key_start < tile.key_stop:
+        keys = tl.minimum(tile.key_start + tl.arange(0, C.WARM_KEYS), tile.key_stop - 1)
+        pages, slots = locate(table, tile, keys, look_up_pages(table, tile, keys, C, ".cg"), C)
+        for dim in tl.static_range(0, C.HEAD_DIM, LINE):
+            prefetch(addresses(k, pages, slots, item.kv_head) + dim)
+            prefetch(addresses(v, pages, slots, item.kv_head) + dim)
 
 
 @triton.jit

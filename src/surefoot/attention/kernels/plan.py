@@ -1,15 +1,30 @@
-"""Turns a batch's lengths into the two work lists, without the host seeing them."""
+"""Turns a batch's lengths into the work list, without the host seeing them."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from surefoot.attention.kernels.arguments import LONGEST, Lane, PlanConstants, Recipe, Requests, Visibility
-from surefoot.attention.kernels.worklist import Counts, Cut, Split, Tile, load_tile, store_records
-from surefoot.runtime.kernels.common import follow_previous_kernel, is_given
+from surefoot.attention.kernels.arguments import CLASSES, LONGEST, PlanConstants, Recipe, Requests, Visibility, Work
+from surefoot.attention.kernels.splitting import Census, blocks_of, choose_limit
+from surefoot.attention.kernels.worklist import (
+    DECODE,
+    Counts,
+    Pieces,
+    Tile,
+    entry,
+    load_pieces,
+    load_tile,
+    read,
+    store_counts,
+    store_pieces,
+    store_tile,
+)
+from surefoot.runtime.kernels.common import is_given, wait_for_previous_kernel
 
 _LONGEST = tl.constexpr(LONGEST)
+_CLASSES = tl.constexpr(CLASSES)
+_PIECES = tl.constexpr(8)  # of each tile, listed at a time
 
 
 class Span(NamedTuple):
@@ -19,57 +34,76 @@ class Span(NamedTuple):
 
 @triton.jit
 def plan(
-    batch: Requests,
-    visibility: Visibility,
-    decode: Lane,
-    decode_recipe: Recipe,
-    prefill: Lane,
-    prefill_recipe: Recipe,
-    C: PlanConstants,
+    batch: Requests, visibility: Visibility, work: Work, decode: Recipe, prefill: Recipe, C: PlanConstants
 ) -> None:
-    """Grid: one program per lane. Every length is clamped, so junk gives a useless plan but never an unsafe one."""
-    follow_previous_kernel(C.PDL)
-    is_decode = tl.program_id(0) == 0
-    if is_decode:
-        lane, recipe = decode, decode_recipe
+    """Grid: one program per lane. Every length is clamped, so junk gives a useless plan but never an unsafe one.
+
+    It does not admit the next kernel early, and ends with a release. That is what lets others read it without waiting.
+    """
+    wait_for_previous_kernel(C.PDL)
+    lane = tl.program_id(0)
+    if lane == DECODE:
+        recipe = decode
     else:
-        lane, recipe = prefill, prefill_recipe
-    tiles = _count_tiles(batch, recipe, is_decode, C.BLOCK)
-    tl.debug_barrier()
-    cost = _write_tiles(batch, visibility, lane, recipe, tiles, C.BLOCK)
-    tl.debug_barrier()
-    splits, split_rows = _write_cuts(lane, recipe, tiles, cost, C.BLOCK)
+        recipe = prefill
     tokens = _clamp(tl.load(batch.cu_seqlens_q + batch.requests), 0, batch.max_tokens)
-    store_records(lane.counts, 0, Counts(tiles, splits, split_rows, tokens), True)
+    tl.store(recipe.class_sizes + tl.arange(0, _CLASSES), 0)
+
+    tiles, one_each = _count_tiles(batch, lane, recipe, C.BLOCK)
+    tl.debug_barrier()
+    counts = Counts(tiles, tiles, tiles, tiles, tokens)
+    if tiles > 0:
+        census = _write_tiles(batch, visibility, work, lane, recipe, tiles, one_each, C.BLOCK)
+        tl.debug_barrier()
+        limit = choose_limit(work, lane, recipe, batch.heads, census)
+        splits, split_rows = _write_pieces(work, lane, recipe, batch.heads, tiles, limit, C.BLOCK)
+        tl.debug_barrier()
+        items = _write_items(work, lane, recipe, tiles, limit, C.BLOCK)
+        counts = Counts(items, splits, split_rows, tl.cdiv(census.longest, limit), tokens)
+    store_counts(work, lane, counts)
+    tl.debug_barrier()
+    tl.atomic_xchg(work.claims + lane, 0, sem="release")
 
 
 @triton.jit
-def _count_tiles(batch: Requests, recipe: Recipe, is_decode: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    total = tl.zeros([], tl.int64)
+def _count_tiles(batch: Requests, lane: tl.tensor, recipe: Recipe, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Their number, and whether tile i belongs to request i, as in a step of decodes."""
+    total, strays = tl.zeros([], tl.int64), tl.zeros([], tl.int32)
     for first in range(0, batch.requests, BLOCK):
         request = first + tl.arange(0, BLOCK)
         live = request < batch.requests
         rows = _queries(batch, request, live).length * batch.group
-        tiles = tl.where((rows <= batch.decode_rows) == is_decode, tl.cdiv(rows, recipe.rows), 0)
-        total = _store_running_total(recipe.tile_ends + request, tiles, live, total)
-    return tl.minimum(total, recipe.max_tiles).to(tl.int32)
+        tiles = tl.where((rows <= batch.decode_rows) == (lane == DECODE), tl.cdiv(rows, recipe.rows), 0)
+        ends = total + tl.cumsum(tiles.to(tl.int64), 0)
+        tl.store(recipe.tile_ends + request, tl.minimum(ends, recipe.max_tiles).to(tl.int32), mask=live)
+        total = tl.max(ends)
+        strays += tl.sum(((tiles > 1) | ((tiles == 1) & (ends != request + 1))).to(tl.int32))
+    return tl.minimum(total, recipe.max_tiles).to(tl.int32), strays == 0
 
 
 @triton.jit
 def _write_tiles(
-    batch: Requests, visibility: Visibility, lane: Lane, recipe: Recipe, tiles: tl.tensor, BLOCK: tl.constexpr
-) -> tl.tensor:
-    """Returns their total cost."""
-    cost = tl.zeros([], tl.int64)
+    batch: Requests,
+    visibility: Visibility,
+    work: Work,
+    lane: tl.tensor,
+    recipe: Recipe,
+    tiles: tl.tensor,
+    one_each: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> Census:
+    total, longest = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.int32)
     for first in range(0, tiles, BLOCK):
         index = first + tl.arange(0, BLOCK)
         live = index < tiles
-        request, tiles_before = _search(recipe.tile_ends, batch.requests, index)
+        request, tiles_before = index, index
+        if not one_each:
+            request, tiles_before = _search(recipe.tile_ends, batch.requests, index)
         queries = _queries(batch, request, live)
         keys = _clamp(tl.load(batch.seq_lens + request, mask=live, other=0), 0, _LONGEST)
         kv_start = tl.load(batch.kv_starts + request, mask=live & is_given(batch.kv_starts), other=0)
 
-        row_start = (index - tiles_before.to(tl.int32)) * recipe.rows
+        row_start = (index - tiles_before) * recipe.rows
         row_stop = tl.minimum(row_start + recipe.rows, queries.length * batch.group)
         position = keys - queries.length
         key_stop = tl.where(visibility.causal != 0, tl.maximum(position + tl.cdiv(row_stop, batch.group), 0), keys)
@@ -77,44 +111,72 @@ def _write_tiles(
 
         kv_start = _clamp(kv_start, 0, _LONGEST)
         tile = Tile(request, queries.start, position, kv_start, row_start, row_stop, key_start, key_stop)
-        store_records(lane.tiles, index, tile, live)
-        cost = _store_running_total(recipe.cost_ends + index, _blocks(tile, recipe) + recipe.tile_cost, live, cost)
-    return cost
+        store_tile(work, entry(lane, index), tile, live)
+        blocks = tl.where(live, blocks_of(tile, recipe), 0)
+        total, longest = total + blocks, tl.maximum(longest, blocks)
+    return Census(tiles, tl.sum(total), tl.max(longest))
 
 
 @triton.jit
-def _write_cuts(
-    lane: Lane, recipe: Recipe, tiles: tl.tensor, cost: tl.tensor, BLOCK: tl.constexpr
+def _write_pieces(
+    work: Work,
+    lane: tl.tensor,
+    recipe: Recipe,
+    heads: tl.tensor,
+    tiles: tl.tensor,
+    limit: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Also lists the splits. Returns their number, and the most rows in any."""
-    share = tl.maximum(tl.cdiv(cost, lane.workers), recipe.least_piece)
-    pitch = share * lane.split_every  # between the cuts that may split
-    splits = tl.zeros([], tl.int32)
-    split_rows = tl.zeros([], tl.int32)
-    for first in range(0, lane.workers + 1, BLOCK):
-        worker = first + tl.arange(0, BLOCK)
-        index, tile_begins = _search(recipe.cost_ends, tiles, worker * share)
-        tile = load_tile(lane.tiles, tl.where(index < tiles, index, 0))
-        blocks = _blocks(tile, recipe)
+    """Cuts each tile, and gives it a place within its class. Returns the number of splits, and the most rows in any."""
+    splits, split_rows, next_vector = tl.zeros([], tl.int32), tl.zeros([], tl.int32), recipe.first_vector
+    for first in range(0, tiles, BLOCK):
+        index = first + tl.arange(0, BLOCK)
+        live, record = index < tiles, entry(lane, tl.minimum(index, tiles - 1))
+        tile = load_tile(work, record)
+        number = tl.cdiv(blocks_of(tile, recipe), limit)
+        keys = tl.cdiv(blocks_of(tile, recipe), number) * recipe.keys
+        place = tl.atomic_add(recipe.class_sizes + _class_of(keys, limit, recipe), number, mask=live, sem="relaxed")
 
-        # A cut that may not split falls back to the last one that may, or to the start of its own tile. A cut that
-        # would leave a piece too small to be worth merging moves to the nearer end of the tile.
-        cut = worker // lane.split_every
-        offset = tl.maximum(cut * pitch - tile_begins, 0)
-        last_offset = blocks - recipe.least_piece
-        inside = (index < tiles) & (offset >= recipe.least_piece) & (offset <= last_offset)
-        forward = (index < tiles) & ~inside & (2 * offset > blocks)
-        keys = tl.where(inside, offset * recipe.keys, 0).to(tl.int32)
-        store_records(lane.cuts, worker, Cut(index + forward.to(tl.int32), keys), worker <= lane.workers)
-
-        # The first cut inside a tile lists it.
-        opens = inside & (worker % lane.split_every == 0) & (offset - pitch < recipe.least_piece)
-        later_cuts = tl.minimum((last_offset - offset) // pitch, (lane.workers - 1) // lane.split_every - cut)
-        split = Split(2 * cut - 2, 2 + later_cuts.to(tl.int32), tile.first_token, tile.row_start, tile.row_stop)
-        store_records(lane.splits, splits + tl.cumsum(opens.to(tl.int32), 0) - 1, split, opens)
-        splits += tl.sum(opens.to(tl.int32))
-        split_rows = tl.maximum(split_rows, tl.max(tl.where(opens, tile.row_stop - tile.row_start, 0)))
+        first_vector = tl.zeros([BLOCK], tl.int32)
+        is_split = live & (number > 1)
+        rows = tl.where(is_split, tile.row_stop - tile.row_start, 0)
+        most_rows = tl.max(rows)
+        if most_rows > 0:
+            vectors = heads * rows * number
+            first_vector = next_vector + tl.cumsum(vectors, 0) - vectors
+            tl.store(work.splits + entry(lane, splits + tl.cumsum(is_split.to(tl.int32), 0) - 1), record, mask=is_split)
+            next_vector += tl.sum(vectors)
+            splits += tl.sum(is_split.to(tl.int32))
+            split_rows = tl.maximum(split_rows, most_rows)
+        store_pieces(work, record, Pieces(number, keys, first_vector, place), live)
     return splits, split_rows
+
+
+@triton.jit
+def _write_items(
+    work: Work, lane: tl.tensor, recipe: Recipe, tiles: tl.tensor, limit: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """Ends the counting sort. Returns the number of items."""
+    sizes = read(recipe.class_sizes + tl.arange(0, _CLASSES))
+    class_starts = tl.cumsum(sizes, 0) - sizes
+    for first in range(0, tiles, BLOCK):
+        index = first + tl.arange(0, BLOCK)
+        live, record = index < tiles, entry(lane, tl.minimum(index, tiles - 1))
+        pieces = load_pieces(work, record)
+        first_item = pieces.first_item + tl.gather(class_starts, _class_of(pieces.keys, limit, recipe), 0)
+        number = tl.where(live, pieces.number, 0)
+        most = tl.max(number)
+        store_pieces(work, record, Pieces(number, pieces.keys, pieces.first_vector, first_item), live)
+        for listed in range(0, most, _PIECES):
+            for step in tl.static_range(_PIECES):
+                tl.store(work.items + entry(lane, first_item + listed + step), record, mask=listed + step < number)
+    return tl.sum(sizes)
+
+
+@triton.jit
+def _class_of(keys: tl.tensor, limit: tl.tensor, recipe: Recipe) -> tl.tensor:
+    """0 for the longest pieces."""
+    return (limit * recipe.keys - keys) // tl.cdiv(limit * recipe.keys, _CLASSES)
 
 
 @triton.jit
@@ -125,22 +187,9 @@ def _queries(batch: Requests, request: tl.tensor, live: tl.tensor) -> Span:
 
 
 @triton.jit
-def _blocks(tile: Tile, recipe: Recipe) -> tl.tensor:
-    return tl.cdiv(tile.key_stop - tile.key_start, recipe.keys)
-
-
-@triton.jit
-def _store_running_total(ends: tl.tensor, amounts: tl.tensor, live: tl.tensor, total: tl.tensor) -> tl.tensor:
-    amounts = tl.where(live, amounts, 0).to(tl.int64)
-    tl.store(ends, total + tl.cumsum(amounts, 0), mask=live)
-    return total + tl.sum(amounts)
-
-
-@triton.jit
 def _search(ends: tl.tensor, count: tl.tensor, points: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Which of the intervals with these running totals holds each point (``count``: none), and where it begins."""
-    index = tl.zeros(points.shape, tl.int32)
-    begins = tl.zeros(points.shape, tl.int64)
+    index, begins = tl.zeros(points.shape, tl.int32), tl.zeros(points.shape, tl.int32)
     span = count
     while span > 0:
         span = span // 2

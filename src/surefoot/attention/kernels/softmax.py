@@ -5,8 +5,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from surefoot.attention.kernels.arguments import Scoring
+from surefoot.attention.kernels.packing import Packed
+from surefoot.attention.kernels.scores import Scores
+from surefoot.runtime.kernels.common import INF, LOG2_E, is_given
+
 #: Stands for the peak of no scores. With -inf, a row that has seen nothing would compute -inf - -inf.
-_FLOOR = tl.constexpr(-1e30)
+FLOOR = tl.constexpr(-1e30)
 
 
 class Softmax(NamedTuple):
@@ -17,30 +22,33 @@ class Softmax(NamedTuple):
 
 @triton.jit
 def empty_softmax(ROWS: tl.constexpr, DIMS: tl.constexpr) -> Softmax:
-    return Softmax(
-        tl.zeros([ROWS, DIMS], tl.float32), tl.zeros([ROWS], tl.float32), tl.full([ROWS], _FLOOR, tl.float32)
-    )
+    return Softmax(tl.zeros([ROWS, DIMS], tl.float32), tl.zeros([ROWS], tl.float32), tl.full([ROWS], FLOOR, tl.float32))
 
 
 @triton.jit
-def fold_keys(state: Softmax, scores: tl.tensor, values: tl.tensor) -> Softmax:
+def fold_keys(state: Softmax, scores: Scores, values: tl.tensor) -> Softmax:
     """Take in a block of keys: ``scores`` is [rows, keys] and ``values`` [keys, dims]."""
-    weights, state = _reweigh(state, scores)
+    peak = tl.maximum(state.peak, tl.max(scores.raw, 1) * scores.factor)
+    weights, state = tl.exp2(scores.raw * scores.factor - peak[:, None]), _moved_to(state, peak)
     weighted = tl.dot(weights.to(values.dtype), values, state.weighted, input_precision="ieee")
-    return Softmax(weighted, state.total, state.peak)
+    return Softmax(weighted, state.total + tl.sum(weights, 1), peak)
 
 
 @triton.jit
 def fold_partials(state: Softmax, log2_sums: tl.tensor, outputs: tl.tensor) -> Softmax:
     """Take in results over other keys: ``log2_sums`` is [rows, pieces] and ``outputs`` [rows, pieces, dims]."""
-    weights, state = _reweigh(state, log2_sums)
-    return Softmax(state.weighted + tl.sum(weights[:, :, None] * outputs, 1), state.total, state.peak)
+    peak = tl.maximum(state.peak, tl.max(log2_sums, 1))
+    weights, state = tl.exp2(log2_sums - peak[:, None]), _moved_to(state, peak)
+    return Softmax(state.weighted + tl.sum(weights[:, :, None] * outputs, 1), state.total + tl.sum(weights, 1), peak)
 
 
 @triton.jit
-def fold_sinks(state: Softmax, sinks: tl.tensor) -> Softmax:
-    """Take in one score per row that has no value."""
-    _, state = _reweigh(state, sinks[:, None])
+def fold_sinks(state: Softmax, scoring: Scoring, rows: Packed, piece: tl.tensor) -> Softmax:
+    """Take in each row's score that has no value. Only a tile's first piece does, so that it counts once."""
+    if is_given(scoring.sinks) & (piece == 0):
+        sinks = tl.load(scoring.sinks + rows.head, mask=rows.live, other=-INF) * LOG2_E
+        state = _moved_to(state, tl.maximum(state.peak, sinks))
+        state = Softmax(state.weighted, state.total + tl.exp2(sinks - state.peak), state.peak)
     return state
 
 
@@ -52,9 +60,6 @@ def normalise(state: Softmax, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _reweigh(state: Softmax, scores: tl.tensor) -> tuple[tl.tensor, Softmax]:
-    """The weights of new scores, and the state moved to their peak and with them in its total."""
-    peak = tl.maximum(state.peak, tl.max(scores, 1))
-    weights = tl.exp2(scores - peak[:, None])
+def _moved_to(state: Softmax, peak: tl.tensor) -> Softmax:
     decay = tl.exp2(state.peak - peak)
-    return weights, Softmax(state.weighted * decay[:, None], state.total * decay + tl.sum(weights, 1), peak)
+    return Softmax(state.weighted * decay[:, None], state.total * decay, peak)

@@ -11,10 +11,28 @@ LN_2 = tl.constexpr(0.6931471805599453)
 
 @triton.jit
 def follow_previous_kernel(PDL: tl.constexpr) -> None:
-    """Wait for the kernel before this one, and let the next one start loading. No memory access may precede this."""
+    """Wait for the kernel before this one, and let the next one start. Until then, any tensor may still change."""
     if PDL:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def wait_for_previous_kernel(PDL: tl.constexpr) -> None:
+    if PDL:
+        gdc_wait()
+
+
+@triton.jit
+def admit_next_kernel(PDL: tl.constexpr) -> None:
+    if PDL:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Bring lines into the L2. It cannot fault and changes no value, so it need not wait for any kernel."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
 
 
 @triton.jit

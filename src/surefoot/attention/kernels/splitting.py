@@ -1,0 +1,76 @@
+"""Chooses how long a piece may be, by estimating the time that the lane would take under each of a few limits."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from surefoot.attention.kernels.arguments import Recipe, Work
+from surefoot.attention.kernels.worklist import Tile, entry, load_tile
+from surefoot.runtime.kernels.common import INF
+
+_CANDIDATES = tl.constexpr(16)
+_BLOCK = tl.constexpr(128)  # tiles at a time
+_FINE_ENOUGH = tl.constexpr(6)  # items per worker, past which an uneven last wave costs less than splitting
+
+
+class Census(NamedTuple):
+    """Of a lane's tiles, for one KV head."""
+
+    tiles: tl.tensor
+    blocks: tl.tensor  # float32
+    longest: tl.tensor  # in blocks
+
+
+@triton.jit
+def blocks_of(tile: Tile, recipe: Recipe) -> tl.tensor:
+    """At least one, so that a tile with no keys is still an item, and writes its zeros."""
+    return tl.maximum(tl.cdiv(tile.key_stop - tile.key_start, recipe.keys), 1)
+
+
+@triton.jit
+def choose_limit(work: Work, lane: tl.tensor, recipe: Recipe, heads: tl.tensor, census: Census) -> tl.tensor:
+    """The most blocks in a piece."""
+    limit = census.longest
+    shares = census.longest * recipe.workers.to(tl.float32) / (census.blocks * heads)  # in the longest tile
+    if (census.longest > 1) & (shares * _FINE_ENOUGH > 1):
+        # The candidates cut the longest tile into 1, 2, 3... pieces, or into up to twice as many as its shares.
+        candidate = tl.arange(0, _CANDIDATES)
+        cuts = tl.maximum(candidate + 1, (shares * candidate * (2 / _CANDIDATES)).to(tl.int32))
+        limits = tl.cdiv(census.longest, cuts)
+        times = _estimate(work, lane, recipe, heads, census, limits)
+        limit = tl.max(tl.where(times == tl.min(times), limits, 1))
+    return limit
+
+
+@triton.jit
+def _estimate(
+    work: Work, lane: tl.tensor, recipe: Recipe, heads: tl.tensor, census: Census, limits: tl.tensor
+) -> tl.tensor:
+    """The long items run in waves, and the short ones fill the gaps. Infinite if the partial results would not fit."""
+    items = tl.zeros([_CANDIDATES, _BLOCK], tl.float32)
+    vectors, long_items, long_blocks = items, items, items
+    for first in range(0, census.tiles, _BLOCK):
+        index = first + tl.arange(0, _BLOCK)
+        tile = load_tile(work, entry(lane, tl.minimum(index, census.tiles - 1)))
+        blocks = tl.where(index < census.tiles, blocks_of(tile, recipe), 0)[None, :]
+        pieces = tl.cdiv(blocks, limits[:, None]).to(tl.float32)
+        is_long = blocks > limits[:, None] // 2
+        items += pieces
+        vectors += tl.where(pieces > 1, pieces * (tile.row_stop - tile.row_start)[None, :], 0)
+        long_items += tl.where(is_long, pieces, 0)
+        long_blocks += tl.where(is_long, blocks, 0)
+
+    evenly = (census.blocks + tl.sum(items, 1) * recipe.item_cost) * heads / recipe.workers
+    long_count = tl.sum(long_items, 1)
+    waves = long_count * heads / recipe.workers
+    wave_time = tl.sum(long_blocks, 1) / long_count + recipe.item_cost
+    full_waves = tl.ceil(waves - 1e-4) - 1
+    busy = tl.minimum(waves - full_waves, 0.9999)  # the share of the workers in the last wave
+    # Once the others have used up the short items, the last wave speeds up, but only as far as saturation allows.
+    crowded = tl.minimum((evenly - waves * wave_time) / (1 - busy), wave_time)
+    in_waves = full_waves * wave_time + crowded + (wave_time - crowded) * tl.maximum(busy, recipe.saturation)
+    alone = recipe.saturation * (limits + recipe.item_cost)
+    merging = tl.where(limits < census.longest, recipe.merge_cost * (1 + census.longest / limits / 64), 0)
+    time = tl.maximum(tl.maximum(evenly, in_waves), alone) + merging
+    return tl.where(tl.sum(vectors, 1) * heads <= recipe.vectors, time, INF)
