@@ -9,7 +9,6 @@ from surefoot import settings
 from surefoot.attention import value_checks
 from surefoot.attention.backend import Backend, Call
 from surefoot.attention.batch import Batch
-from surefoot.attention.layouts import require_aligned
 from surefoot.attention.spec import MAX_HEAD_DIM, AttentionSpec, Limits
 from surefoot.attention.torch_backend import TorchBackend
 from surefoot.attention.triton_backend import TritonBackend
@@ -36,16 +35,6 @@ class Engine(NamedTuple):
     def attend(self, workspace: torch.Tensor, batch: Batch, call: Call) -> None:
         if self.checks_values and not is_capturing(workspace.device):
             value_checks.check_pages(batch, self.spec, call.q.shape[0], call.k.stored)
-        if isinstance(
-            self.backend, TorchBackend
-        ):  # it could take any layout, but then code would break on reaching a GPU
-            for name, tensor in (
-                ("q", call.q),
-                ("cache.k", call.k.stored),
-                ("cache.v", call.v.stored),
-                ("out", call.out),
-            ):
-                require_aligned(name, tensor)
         self.backend.attend(workspace, batch, call)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from surefoot import checks
-from surefoot.attention.kernels.arguments import LONGEST, Lse, Pool, Rows, Table
+from surefoot.attention.kernels.arguments import LONGEST
 from surefoot.errors import InputError
 
 
@@ -42,37 +42,42 @@ def aligned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
-def rows_of(name: str, tensor: torch.Tensor) -> Rows:
-    """``tensor`` is ``[tokens, heads, head_dim]`` of two- or four-byte elements."""
+# These run for every layer, and a named tuple is slow to build. So each returns a plain one, with the same fields.
+
+
+def rows_of(name: str, tensor: torch.Tensor) -> tuple[int, int, int]:
+    """`Rows`, for ``[tokens, heads, head_dim]`` of two- or four-byte elements."""
     base, (token_stride, head_stride, last) = tensor.data_ptr(), tensor.stride()
-    if last != 1 or (base | (token_stride | head_stride) * tensor.itemsize) % 16:
+    if last != 1 or (base | (token_stride | head_stride) * tensor.itemsize) & 15:
         token_stride, head_stride = _used_strides(name, tensor)
-    return Rows(base, token_stride, head_stride)
+    return base, token_stride, head_stride
 
 
-def pool_of(name: str, cache: Scaled) -> Pool:
+def pool_of(name: str, cache: Scaled) -> tuple[int, int, int, int, float, int]:
+    """`Pool`."""
     tensor, scale, scale_tensor = cache
     base, (page_stride, slot_stride, head_stride, last) = tensor.data_ptr(), tensor.stride()
-    if last != 1 or (base | (page_stride | slot_stride | head_stride) * tensor.itemsize) % 16:
+    if last != 1 or (base | (page_stride | slot_stride | head_stride) * tensor.itemsize) & 15:
         page_stride, slot_stride, head_stride = _used_strides(name, tensor)
-    return Pool(base, page_stride, slot_stride, head_stride, scale, address_of(scale_tensor))
+    return base, page_stride, slot_stride, head_stride, scale, 0 if scale_tensor is None else scale_tensor.data_ptr()
 
 
-def table_of(block_table: torch.Tensor, keys: torch.Tensor) -> Table:
+def table_of(block_table: torch.Tensor, keys: torch.Tensor) -> tuple[int, int, int, int, int]:
+    """`Table`."""
     (requests, width), (pages, page_size, _, _) = block_table.shape, keys.shape
-    capacity = min(width * page_size, LONGEST) if pages else 0
-    return Table(block_table.data_ptr(), block_table.stride(0), requests, min(pages, 2**31 - 1), capacity)
+    capacity = width * page_size if pages else 0
+    if capacity > LONGEST or pages > LONGEST:
+        capacity, pages = min(capacity, LONGEST), min(pages, 2**31 - 1)
+    return block_table.data_ptr(), block_table.stride()[0], requests, pages, capacity
 
 
-def lse_of(tensor: torch.Tensor | None) -> Lse:
-    return _NO_LSE if tensor is None else Lse(tensor.data_ptr(), tensor.stride(0))
+def lse_of(tensor: torch.Tensor | None) -> tuple[int, int]:
+    """`Lse`."""
+    return (0, 0) if tensor is None else (tensor.data_ptr(), tensor.stride()[0])
 
 
 def address_of(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
-
-
-_NO_LSE = Lse(0, 0)
 
 
 def require_aligned(name: str, tensor: torch.Tensor) -> None:

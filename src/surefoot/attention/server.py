@@ -40,10 +40,12 @@ class PagedAttention:
         if workspace is None:
             workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self.device)
         self._workspace = _checked_workspace(workspace, self.workspace_bytes, self.device)
+        self._wanted_q = spec.q_heads, spec.head_dim, spec.dtype, self.device
+        self._wanted_k = spec.kv_heads, spec.head_dim, spec.cache_dtype, self.device
         self._batch: Batch | None = None
 
     def plan(self, batch: Batch) -> None:
-        """Schedule a step. The batch's int32 tensors are borrowed until the next `plan`."""
+        """Schedule a step. The batch's int32 tensors are borrowed, and must not change, until the next `plan`."""
         self._batch = None  # after a refused batch, no call may run on the plan before it
         checks.instance("batch", batch, Batch)
         if self.spec.page_size is None and batch.block_table.shape[1] > 1:
@@ -87,10 +89,14 @@ class PagedAttention:
         spec, batch = self.spec, self._batch
         if batch is None:
             raise InputError("There is no plan yet; call plan(batch) before the attention.")
-        self._check_inputs(q, cache)
+        shape = self._check_inputs(q, cache)
         if out is None:
-            out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
-        elif not isinstance(out, torch.Tensor) or (out.shape, out.dtype, out.device) != (q.shape, q.dtype, self.device):
+            out = torch.empty(shape, dtype=spec.dtype, device=self.device)
+        elif not isinstance(out, torch.Tensor) or (out.shape, out.dtype, out.device) != (
+            shape,
+            spec.dtype,
+            self.device,
+        ):
             checks.tensor("out", out, q.shape, (q.dtype,), self.device)
         if lse is not None:
             checks.tensor("lse", lse, q.shape[:2], (torch.float32,), self.device)
@@ -116,28 +122,25 @@ class PagedAttention:
         details = [*self._engine.backend.describe(), f"workspace: {self.workspace_bytes:,} bytes"]
         return self._choice.explain(details)
 
-    def _check_inputs(self, q: torch.Tensor, cache: KVCache) -> None:
-        """This runs for every layer, so each quick comparison guards the slower check that words the error."""
+    def _check_inputs(self, q: torch.Tensor, cache: KVCache) -> tuple[int, ...]:
+        """Returns q's shape. This runs for every layer, so quick comparisons guard the checks that word the errors."""
         spec, device = self.spec, self.device
         shape = q.shape if isinstance(q, torch.Tensor) else ()
-        if len(shape) != 3 or (shape[1], shape[2], q.dtype, q.device) != (
-            spec.q_heads,
-            spec.head_dim,
-            spec.dtype,
-            device,
-        ):
+        if len(shape) != 3 or (shape[1], shape[2], q.dtype, q.device) != self._wanted_q:
             checks.tensor("q", q, ("tokens", spec.q_heads, spec.head_dim), (spec.dtype,), device)
-        if q.shape[0] > self.limits.max_tokens:
+        if shape[0] > self.limits.max_tokens:
             raise InputError(
-                f"q has {q.shape[0]} tokens, and max_tokens is {self.limits.max_tokens}. "
+                f"q has {shape[0]} tokens, and max_tokens is {self.limits.max_tokens}. "
                 "Split the batch or raise the limit."
             )
-        checks.instance("cache", cache, KVCache)
-        k = cache.k
+        if not isinstance(cache, KVCache):
+            checks.instance("cache", cache, KVCache)
+        k = cache._keys.stored
         _, page_size, heads, head_dim = k.shape
-        wanted = (spec.page_size or page_size, spec.kv_heads, spec.head_dim, spec.cache_dtype, device)
-        if (page_size, heads, head_dim, k.dtype, k.device) != wanted:
-            checks.tensor("cache.k", k, ("pages", spec.page_size or "page_size", *wanted[1:3]), wanted[3:4], device)
+        if (heads, head_dim, k.dtype, k.device) != self._wanted_k or page_size != (spec.page_size or page_size):
+            wanted = ("pages", spec.page_size or "page_size", spec.kv_heads, spec.head_dim)
+            checks.tensor("cache.k", k, wanted, (spec.cache_dtype,), device)
+        return shape
 
     def _check_per_head(self, name: str, values: torch.Tensor | None, field: str, declared: bool) -> None:
         if values is None or not declared:

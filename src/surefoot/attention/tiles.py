@@ -38,17 +38,21 @@ class Tilings(NamedTuple):
     prefill: Tiling
 
 
-_STREAMING = Costs(item=32, merge=48, saturation=0.8)
+_STREAMING = Costs(item=32, merge=48, saturation=0.95)
 _MULTIPLYING = Costs(item=128, merge=256, saturation=1.0)
 
 # By the padded head dim, for 16-bit queries. Measured on an H100 80GB HBM3 with the cases of `surefoot bench`; the rows
 # for 512 are not measured.
 _DECODE = {
-    64: Tiling(rows=16, keys=128, warps=4, stages=3, programs=2, costs=_STREAMING, warm_keys=128),
+    64: Tiling(
+        rows=16, keys=64, warps=2, stages=3, programs=4, costs=_STREAMING._replace(saturation=0.8), warm_keys=128
+    ),
     128: Tiling(rows=16, keys=128, warps=4, stages=3, programs=1, costs=_STREAMING, warm_keys=128),
-    256: Tiling(rows=16, keys=64, warps=8, stages=3, programs=1, costs=_STREAMING, warm_keys=64),
+    256: Tiling(rows=16, keys=64, warps=4, stages=3, programs=1, costs=_STREAMING, warm_keys=64),
     512: Tiling(rows=16, keys=32, warps=4, stages=2, programs=2, costs=_STREAMING),
 }
+# Converting fp8 takes more warps than streaming 16-bit keys does. Measured at head dim 128.
+_DECODE_FP8 = Tiling(rows=16, keys=32, warps=2, stages=4, programs=4, costs=_STREAMING, warm_keys=64)
 _PREFILL = {
     64: Tiling(rows=128, keys=64, warps=4, stages=3, programs=2, costs=_MULTIPLYING),
     128: Tiling(rows=128, keys=64, warps=8, stages=3, programs=1, costs=_MULTIPLYING),
@@ -69,6 +73,8 @@ def padded_dim(head_dim: int) -> int:
 def choose_tilings(spec: AttentionSpec, gpu: Gpu) -> Tilings:
     dims = max(64, padded_dim(spec.head_dim))
     decode, prefill = _FLOAT32 if spec.dtype == torch.float32 else (_DECODE[dims], _PREFILL[dims])
+    if spec.dtype.itemsize == 2 and spec.cache_dtype.itemsize == 1 and dims <= 128:
+        decode = _DECODE_FP8
     prefill = _fit(prefill, spec, gpu)
     # A decode tile takes a whole GQA group if it can, so that each key is read once. It divides a prefill tile.
     rows = min(max(decode.rows, next_power_of_2(spec.group)), 32, prefill.rows)

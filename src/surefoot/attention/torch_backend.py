@@ -7,6 +7,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from surefoot.attention.backend import Call
 from surefoot.attention.batch import Batch
+from surefoot.attention.layouts import require_aligned
 from surefoot.attention.spec import AttentionSpec
 
 _SCORES_AT_ONCE = 1 << 25  # bounds the memory of a long prefill
@@ -24,6 +25,9 @@ class TorchBackend:
 
     @torch.no_grad()
     def attend(self, workspace: torch.Tensor, batch: Batch, call: Call) -> None:
+        # PyTorch could take any layout, but then code would break on reaching a GPU.
+        for name, tensor in {"q": call.q, "cache.k": call.k.stored, "cache.v": call.v.stored, "out": call.out}.items():
+            require_aligned(name, tensor)
         call.out.zero_()
         if call.lse is not None:
             call.lse.fill_(-math.inf)

@@ -15,8 +15,8 @@ from surefoot.attention.workspace import Layout
 from surefoot.devices import gpu_of
 from surefoot.runtime.loader import load
 
-_FINISH_PROGRAMS_PER_SM = 4
-_DECODE_ONLY, _PREFILL_ONLY = args.Crew(1, 0, 0), args.Crew(0, 1, 0)
+_FINISH_PROGRAMS_PER_SM = 2
+_DECODE_ONLY, _PREFILL_ONLY, _BOTH_LANES = args.Crew(1, 0, 0), args.Crew(0, 1, 0), args.Crew(1, 1, 0)
 
 
 class TritonBackend:
@@ -27,7 +27,7 @@ class TritonBackend:
         self._plan, self._decode, self._prefill, self._finish, _ = load(attention_variants(spec, tilings, gpu), device)
         self._decode_grid, self._prefill_grid = ((gpu.sms * tiling.programs, 1) for tiling in tilings)
         self._finish_grid = (gpu.sms * _FINISH_PROGRAMS_PER_SM, 1)
-        self._both_lanes = args.Crew(1, 1, 0)
+        self._softcap = spec.softcap or 0.0
         self._visibility = args.Visibility(int(spec.causal), min(spec.window or args.LONGEST, args.LONGEST))
         self._longest_decode = layout.decode_rows // spec.group
         self._placed = functools.lru_cache(maxsize=64)(functools.partial(layout.place, tilings=tilings))
@@ -46,25 +46,20 @@ class TritonBackend:
         self._plan((2, 1), requests, self._visibility, *self._placed(workspace.data_ptr()))
 
     def attend(self, workspace: torch.Tensor, batch: Batch, call: Call) -> None:
-        spec, tokens = self._spec, call.q.shape[0]
-        inputs = (
-            rows_of("q", call.q),
-            pool_of("cache.k", call.k),
-            pool_of("cache.v", call.v),
-            table_of(batch.block_table, call.k.stored),
-            args.Scoring(call.scale, spec.softcap or 0.0, address_of(call.sinks), address_of(call.slopes)),
-            self._visibility,
-        )
-        work = self._placed(workspace.data_ptr()).work
-        results = (rows_of("out", call.out), lse_of(call.lse), args.Extent(tokens, spec.kv_heads), work)
+        q, k, v, out, lse, scale, sinks, slopes = call
+        tokens, hint = q.shape[0], batch.max_query_len
+        scoring = scale, self._softcap, address_of(sinks), address_of(slopes)
+        cache = pool_of("cache.k", k) + pool_of("cache.v", v) + table_of(batch.block_table, k.stored)
+        inputs = rows_of("q", q) + cache + scoring + self._visibility
+        extent = tokens, self._spec.kv_heads
+        results = rows_of("out", out) + lse_of(lse) + extent + self._placed(workspace.data_ptr()).work
 
-        longest = tokens if batch.max_query_len is None else min(tokens, batch.max_query_len)
-        if longest <= self._longest_decode:
-            self._decode(self._decode_grid, *inputs, *results, self._both_lanes)
+        if tokens <= self._longest_decode or (hint is not None and hint <= self._longest_decode):
+            self._decode(self._decode_grid, inputs, results, _BOTH_LANES)
         else:
-            self._prefill(self._prefill_grid, *inputs, *results, _PREFILL_ONLY)
-            self._decode(self._decode_grid, *inputs, *results, _DECODE_ONLY)
-        self._finish(self._finish_grid, *results)
+            self._prefill(self._prefill_grid, inputs, results, _PREFILL_ONLY)
+            self._decode(self._decode_grid, inputs, results, _DECODE_ONLY)
+        self._finish(self._finish_grid, results)
 
     def describe(self) -> list[str]:
         names = f"decode (query length up to {self._longest_decode})", "prefill"

@@ -6,7 +6,6 @@ import struct
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
 from typing import Any
 
 import torch
@@ -61,7 +60,7 @@ class CudaKernel:
     def __call__(self, grid: Grid, *arguments: tuple[Any, ...]) -> None:
         driver, config = self._driver, self._config
         with self._lock:
-            self._pack(self._buffer, 0, *chain(*arguments))
+            self._pack(self._buffer, 0, *sum(arguments, ()))
             config.grid_x, config.grid_y = grid
             config.stream = torch._C._cuda_getCurrentRawStream(self._device)
             driver.cuCtxGetCurrent(self._current_address)

@@ -1,6 +1,8 @@
 """Launches a variant through Triton itself: on GPUs other than NVIDIA's, and on the CPU under its interpreter."""
 
 import threading
+from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,7 @@ class TritonKernel:
     """Compiled in this process and kept in Triton's own format, under ``cache_dir``."""
 
     def __init__(self, variant: Variant, arch: str, device: torch.device, cache_dir: Path) -> None:
-        self._constants, self._device = variant.constants, device
+        self._variant, self._device = variant, device
         with triton.knobs.cache.scope(), torch.cuda.device(device):
             triton.knobs.cache.dir = str(cache_dir / "triton")
             self._kernel = compile_here(variant, arch)
@@ -28,23 +30,24 @@ class TritonKernel:
 
     def __call__(self, grid: Grid, *arguments: tuple[Any, ...]) -> None:
         with torch.cuda.device(self._device):
-            self._kernel[(*grid, 1)](*arguments, self._constants)
+            self._kernel[(*grid, 1)](*_regrouped(self._variant, chain(*arguments)), self._variant.constants)
 
 
 class InterpretedKernel:
     """Runs on CPU tensors, with the argument types that the compiled kernel would have."""
 
     def __init__(self, variant: Variant) -> None:
-        self._function, self._parameters = jit_function(variant), variant.parameters
+        self._function, self._variant = jit_function(variant), variant
         self._constants = variant.constants._make(map(tl.constexpr, variant.constants))
 
     def __call__(self, grid: Grid, *arguments: tuple[Any, ...]) -> None:
-        typed = [
-            parameter._make(_typed(kind, value) for kind, value in zip(parameter, values, strict=True))
-            for parameter, values in zip(self._parameters, arguments, strict=True)
-        ]
+        typed = [_typed(kind, value) for kind, value in zip(self._variant.types, chain(*arguments), strict=True)]
         with _interpreter_lock, numpy.errstate(all="ignore"):  # kernels compute with infinities on purpose
-            self._function[grid](*typed, self._constants)
+            self._function[grid](*_regrouped(self._variant, iter(typed)), self._constants)
+
+
+def _regrouped(variant: Variant, values: Iterator[Any]) -> list[Any]:
+    return [parameter._make(islice(values, len(parameter))) for parameter in variant.parameters]
 
 
 def _typed(kind: Type, value: Any) -> tl.tensor:

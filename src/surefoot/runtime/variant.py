@@ -49,7 +49,10 @@ def stride(multiple_of: int = 1) -> Type:
 
 
 class Kernel(Protocol):
-    """A loaded variant. It runs on the current stream of the device it was loaded for."""
+    """A loaded variant. It runs on the current stream of the device it was loaded for.
+
+    Only the order of the values counts, so a caller in a hurry may join several parameters into one tuple.
+    """
 
     def __call__(self, grid: Grid, *arguments: tuple[Any, ...]) -> None: ...
 

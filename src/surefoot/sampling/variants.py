@@ -19,7 +19,6 @@ class _Shape(NamedTuple):
     warps: int
 
 
-# Measured on an H100 80GB HBM3 at a vocabulary of 151,936.
 _STREAMING = _Shape(tokens=2048, warps=4)
 _PER_ROW = _Shape(tokens=8192, warps=8)
 
