@@ -9,6 +9,8 @@ from surefoot import settings
 from surefoot.attention import value_checks
 from surefoot.attention.backend import Backend, Call
 from surefoot.attention.batch import Batch
+from surefoot.attention.hopper.backend import HopperBackend
+from surefoot.attention.hopper.tiles import hopper_obstacle
 from surefoot.attention.spec import MAX_HEAD_DIM, AttentionSpec, Limits
 from surefoot.attention.torch_backend import TorchBackend
 from surefoot.attention.triton_backend import TritonBackend
@@ -41,10 +43,10 @@ class Engine(NamedTuple):
 ENGINES: dict[str, Engine] = {}
 
 
-def choose_backend(asked: str, device: torch.device, *dtypes: torch.dtype) -> Choice:
+def choose_backend(asked: str, device: torch.device, spec: AttentionSpec) -> Choice:
     obstacles = {
-        "hopper": "this release has no Hopper kernels",
-        "triton": triton_obstacle(device, *dtypes),
+        "hopper": hopper_obstacle(spec, gpu_of(device)),
+        "triton": triton_obstacle(device, spec.dtype, spec.cache_dtype),
         "torch": None,
     }
     return choose(asked, settings.ATTENTION, obstacles, device)
@@ -61,7 +63,8 @@ def _engine(
 ) -> Engine:
     settings.validate()
     layout = lay_out(spec, limits, gpu_of(device), ceiling)
-    backend = TorchBackend(spec) if name == "torch" else TritonBackend(spec, limits, layout, device)
+    kernels = HopperBackend if name == "hopper" else TritonBackend
+    backend = TorchBackend(spec) if name == "torch" else kernels(spec, limits, layout, device)
     key = repr((spec, limits, str(device), name, layout.size, checks_values))
     return ENGINES.setdefault(key, Engine(key, spec, limits, layout.size, backend, checks_values))
 
@@ -71,4 +74,7 @@ def has_kernels(rows: torch.Tensor, *other_dtypes: torch.dtype) -> bool:
     head_dim = rows.shape[-1]
     if head_dim % 8 or head_dim > MAX_HEAD_DIM:
         return False
-    return choose_backend("auto", rows.device, rows.dtype, *other_dtypes).name != "torch"
+    obstacle = triton_obstacle(rows.device, rows.dtype, *other_dtypes)
+    shared = obstacle or (None if gpu_of(rows.device).arch == "sm90" else "it needs an sm90 GPU")
+    obstacles = {"hopper": shared, "triton": obstacle, "torch": None}  # the two GPU backends share these kernels
+    return choose("auto", settings.ATTENTION, obstacles, rows.device).name != "torch"

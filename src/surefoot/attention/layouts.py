@@ -62,9 +62,9 @@ def pool_of(name: str, cache: Scaled) -> tuple[int, int, int, int, float, int]:
     return base, page_stride, slot_stride, head_stride, scale, 0 if scale_tensor is None else scale_tensor.data_ptr()
 
 
-def table_of(block_table: torch.Tensor, keys: torch.Tensor) -> tuple[int, int, int, int, int]:
+def table_of(block_table: torch.Tensor, cache_shape: torch.Size) -> tuple[int, int, int, int, int]:
     """`Table`."""
-    (requests, width), (pages, page_size, _, _) = block_table.shape, keys.shape
+    (requests, width), (pages, page_size, _, _) = block_table.shape, cache_shape
     capacity = width * page_size if pages else 0
     if capacity > LONGEST or pages > LONGEST:
         capacity, pages = min(capacity, LONGEST), min(pages, 2**31 - 1)

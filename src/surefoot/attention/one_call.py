@@ -116,7 +116,7 @@ def _attend(
     # Rounded up, so that a few engines serve batches of every size.
     requests, tokens = next_power_of_2(seq_lens.shape[0]), next_power_of_2(q.shape[0])
     limits = Limits(max_requests=requests, max_tokens=tokens, max_context=LONGEST)
-    engine = engine_for(spec, limits, q.device, choose_backend(backend, q.device, q.dtype, k.dtype))
+    engine = engine_for(spec, limits, q.device, choose_backend(backend, q.device, spec))
 
     out, lse = _results(q, return_lse)
     workspace = torch.empty(engine.workspace_bytes, dtype=torch.uint8, device=q.device)

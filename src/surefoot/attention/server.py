@@ -34,7 +34,7 @@ class PagedAttention:
         require_spec_and_limits(spec, limits)
         settings.validate()
         self.spec, self.limits, self.device = spec, limits, resolve(device)
-        self._choice = choose_backend(backend, self.device, spec.dtype, spec.cache_dtype)
+        self._choice = choose_backend(backend, self.device, spec)
         self._engine = engine_for(spec, limits, self.device, self._choice)
         self.backend, self.workspace_bytes = self._choice.name, self._engine.workspace_bytes
         if workspace is None:

@@ -9,11 +9,14 @@ from surefoot.attention.batch import Batch
 from surefoot.attention.kernels import arguments as args
 from surefoot.attention.layouts import address_of, lse_of, pool_of, rows_of, table_of
 from surefoot.attention.spec import AttentionSpec, Limits
-from surefoot.attention.tiles import choose_tilings
-from surefoot.attention.variants import attention_variants
+from surefoot.attention.tiles import Tilings, choose_tilings
+from surefoot.attention.variants import AttentionVariants, attention_variants
 from surefoot.attention.workspace import Layout
-from surefoot.devices import gpu_of
+from surefoot.devices import Gpu, gpu_of
 from surefoot.runtime.loader import load
+
+Arguments = tuple[float, ...]
+Cache = tuple[Arguments, Arguments, torch.Size]  # the two pools, and the shape of each
 
 _FINISH_PROGRAMS_PER_SM = 2
 _DECODE_ONLY, _PREFILL_ONLY, _BOTH_LANES = args.Crew(1, 0, 0), args.Crew(0, 1, 0), args.Crew(1, 1, 0)
@@ -21,16 +24,20 @@ _DECODE_ONLY, _PREFILL_ONLY, _BOTH_LANES = args.Crew(1, 0, 0), args.Crew(0, 1, 0
 
 class TritonBackend:
     def __init__(self, spec: AttentionSpec, limits: Limits, layout: Layout, device: torch.device) -> None:
-        self._spec, self._limits, self._layout = spec, limits, layout
+        self._spec, self._limits, self._layout, self._device = spec, limits, layout, device
         gpu = gpu_of(device)
-        self._tilings = tilings = choose_tilings(spec, gpu)
-        self._plan, self._decode, self._prefill, self._finish, _ = load(attention_variants(spec, tilings, gpu), device)
-        self._decode_grid, self._prefill_grid = ((gpu.sms * tiling.programs, 1) for tiling in tilings)
+        self._tilings, variants = self._choose(gpu)
+        self._plan, self._decode, self._prefill, self._finish, _ = load(variants, device)
+        self._decode_grid, self._prefill_grid = ((gpu.sms * tiling.programs, 1) for tiling in self._tilings)
         self._finish_grid = (gpu.sms * _FINISH_PROGRAMS_PER_SM, 1)
         self._softcap = spec.softcap or 0.0
         self._visibility = args.Visibility(int(spec.causal), min(spec.window or args.LONGEST, args.LONGEST))
         self._longest_decode = layout.decode_rows // spec.group
-        self._placed = functools.lru_cache(maxsize=64)(functools.partial(layout.place, tilings=tilings))
+        self._placed = functools.lru_cache(maxsize=64)(functools.partial(layout.place, tilings=self._tilings))
+
+    def _choose(self, gpu: Gpu) -> tuple[Tilings, AttentionVariants]:
+        tilings = choose_tilings(self._spec, gpu)
+        return tilings, attention_variants(self._spec, tilings, gpu)
 
     def plan(self, workspace: torch.Tensor, batch: Batch) -> None:
         requests = args.Requests(
@@ -49,17 +56,20 @@ class TritonBackend:
         q, k, v, out, lse, scale, sinks, slopes = call
         tokens, hint = q.shape[0], batch.max_query_len
         scoring = scale, self._softcap, address_of(sinks), address_of(slopes)
-        cache = pool_of("cache.k", k) + pool_of("cache.v", v) + table_of(batch.block_table, k.stored)
-        inputs = rows_of("q", q) + cache + scoring + self._visibility
+        keys, values, shape = pool_of("cache.k", k), pool_of("cache.v", v), k.stored.shape
+        inputs = rows_of("q", q) + keys + values + table_of(batch.block_table, shape) + scoring + self._visibility
         extent = tokens, self._spec.kv_heads
         results = rows_of("out", out) + lse_of(lse) + extent + self._placed(workspace.data_ptr()).work
+        decodes_only = tokens <= self._longest_decode or (hint is not None and hint <= self._longest_decode)
+        self._launch((keys, values, shape), inputs, results, decodes_only)
+        self._finish(self._finish_grid, results)
 
-        if tokens <= self._longest_decode or (hint is not None and hint <= self._longest_decode):
+    def _launch(self, cache: Cache, inputs: Arguments, results: Arguments, decodes_only: bool) -> None:
+        if decodes_only:
             self._decode(self._decode_grid, inputs, results, _BOTH_LANES)
         else:
             self._prefill(self._prefill_grid, inputs, results, _PREFILL_ONLY)
             self._decode(self._decode_grid, inputs, results, _DECODE_ONLY)
-        self._finish(self._finish_grid, results)
 
     def describe(self) -> list[str]:
         names = f"decode (query length up to {self._longest_decode})", "prefill"

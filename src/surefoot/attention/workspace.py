@@ -117,9 +117,10 @@ def lay_out(spec: AttentionSpec, limits: Limits, gpu: Gpu, ceiling: Ceiling = NO
     counts = range(layout.decode.vectors + layout.prefill.vectors + 1)
     fitting = bisect_right(counts, ceiling.size, key=lambda vectors: _with_vectors(layout, vectors).size)
     if not fitting:
+        least = _with_vectors(layout, 0).size
         raise WorkspaceError(
             f"{ceiling.source} is {ceiling.size} bytes, but the least workspace for {limits.max_requests} requests and "
-            f"{limits.max_tokens} tokens is {_with_vectors(layout, 0).size} bytes. Raise it to that, or lower the limits."
+            f"{limits.max_tokens} tokens is {least} bytes. Raise it to that, or lower the limits."
         )
     return _with_vectors(layout, fitting - 1)
 

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,9 +15,13 @@ from surefoot.runtime.store import Binary
 from surefoot.runtime.variant import Grid, Variant
 
 _CODES = {"i32": "i", "i64": "q", "fp32": "f"}  # anything else is a pointer
-_SCRATCH_POINTERS = 2  # Triton appends them to every kernel's parameters; ours stay null
+_SCRATCH_POINTERS = 2
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # of CUfunction_attribute
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6  # of CUlaunchAttributeID
+_UNSIGNED_TYPES = {1: 0, 2: 1}  # of CUtensorMapDataType, by size
+_SWIZZLES = {32: 1, 64: 2, 128: 3}  # of CUtensorMapSwizzle, by width
+_NOT_INTERLEAVED = _FILL_WITH_ZEROS = 0
+_L2_PROMOTION = 2  # 128 bytes
 
 
 class _LaunchAttribute(ctypes.Structure):
@@ -42,11 +46,9 @@ class CudaKernel:
         self._function = self._load(variant, binary)
 
         # The driver takes a table of pointers to the arguments. It is built once, over a buffer that a launch refills.
-        codes = "".join(_CODES.get(argument.name, "P") for argument in variant.types)
-        padded = codes + "P" * _SCRATCH_POINTERS
-        offsets = [struct.calcsize(padded[: i + 1]) - struct.calcsize(code) for i, code in enumerate(padded)]
-        self._pack = struct.Struct(codes).pack_into
-        self._buffer = ctypes.create_string_buffer(struct.calcsize(padded))
+        layout, offsets = _lay_out(variant)
+        self._pack = struct.Struct(layout).pack_into
+        self._buffer = ctypes.create_string_buffer(max(offsets) + 8)
         self._table = (ctypes.c_void_p * len(offsets))(*(ctypes.addressof(self._buffer) + at for at in offsets))
 
         overlap = ctypes.pointer(_LaunchAttribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)))
@@ -82,6 +84,49 @@ class CudaKernel:
             )
         _check(status, f"Loading {variant.describe()}, built with {binary.toolchain},", BundleError)
         return function
+
+
+def _lay_out(variant: Variant) -> tuple[str, list[int]]:
+    """The arguments' `struct` format, and the offset of each parameter of the cubin.
+
+    Triton follows a tensor map with its shape and strides, and ends with two scratch pointers. Our kernels use none of
+    those, so they all point at a zero past the arguments.
+    """
+    codes = ["128s" if kind.map_rank else _CODES.get(kind.name, "P") for kind in variant.types]
+    zero, offsets = struct.calcsize("".join(codes) + "0q"), []
+    for index, kind in enumerate(variant.types):
+        offsets += [struct.calcsize("".join(codes[: index + 1])) - struct.calcsize(codes[index])]
+        offsets += [zero] * 2 * kind.map_rank
+    return "".join(codes), offsets + [zero] * _SCRATCH_POINTERS
+
+
+def encode_tensor_map(
+    device: int, address: int, itemsize: int, shape: Sequence[int], strides: Sequence[int], box: Sequence[int]
+) -> bytes:
+    """A TMA descriptor. ``strides`` count elements and leave out the last, which is 1. Outside ``shape`` it reads zeros.
+
+    A row of the box is 32, 64 or 128 bytes, and is swizzled at that width.
+    """
+    rank, buffer = len(shape), ctypes.create_string_buffer(256)
+    aligned = ctypes.addressof(buffer) + -ctypes.addressof(buffer) % 128
+    sizes, counts = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
+    with _entered(_primary_context(device)):
+        status = _driver().cuTensorMapEncodeTiled(
+            ctypes.c_void_p(aligned),
+            _UNSIGNED_TYPES[itemsize],
+            rank,
+            ctypes.c_void_p(address),
+            sizes(*reversed(shape)),
+            sizes(*(stride * itemsize for stride in reversed(strides))),
+            counts(*reversed(box)),
+            counts(*[1] * rank),
+            _NOT_INTERLEAVED,
+            _SWIZZLES[box[-1] * itemsize],
+            _L2_PROMOTION,
+            _FILL_WITH_ZEROS,
+        )
+    _check(status, f"Describing a tensor of shape {list(shape)} and strides {list(strides)} to the GPU")
+    return ctypes.string_at(aligned, 128)
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.experimental.gluon._runtime import GluonASTSource
 
 from surefoot.runtime.store import Binary
 from surefoot.runtime.variant import Variant
@@ -30,8 +31,11 @@ def compile_here(variant: Variant, arch: str) -> Any:
         for field, argument in enumerate(parameter)
         if argument.multiple_of > 1
     }
-    source = ASTSource(function, dict(zip(function.arg_names, types, strict=True)), constants, promises)
+    kind = GluonASTSource if function.is_gluon() else ASTSource
+    source = kind(function, dict(zip(function.arg_names, types, strict=True)), constants, promises)
     options = {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": True}
+    if variant.registers:
+        options["maxnreg"] = variant.registers
     return triton.compile(source, target=_target(arch), options=options)
 
 

@@ -33,6 +33,7 @@ class Type(NamedTuple):
 
     name: str
     multiple_of: int = 1  # of bytes for a pointer. Without it Triton emits no wide or asynchronous loads.
+    map_rank: int = 0  # of a tensor map
 
 
 I32, I64, F32 = Type("i32"), Type("i64"), Type("fp32")
@@ -46,6 +47,13 @@ def pointer(dtype: object, alignment: int = 1) -> Type:
 def stride(multiple_of: int = 1) -> Type:
     """A stride in elements. Always 64 bits wide, so that any offset computed from it is."""
     return Type("i64", multiple_of)
+
+
+def tensor_map(dtype: object, box: tuple[int, ...], swizzle: int) -> Type:
+    """A TMA descriptor, for Gluon. Its value is the 128 bytes from `cuda_launch.encode_tensor_map`."""
+    element = _ELEMENTS[str(dtype).removeprefix("torch.")]
+    bits = 8 if element.startswith("fp8") else int(element[-2:])
+    return Type(f"tensordesc<{element}{list(box)},NVMMASharedLayout({swizzle}, {bits}, rank={len(box)})>", 1, len(box))
 
 
 class Kernel(Protocol):
@@ -65,6 +73,7 @@ class Variant:
     constants: Any  # a named tuple of numbers and switches, with a field PDL
     warps: int = 4
     stages: int = 1
+    registers: int | None = None  # the most for each thread
 
     @property
     def types(self) -> list[Type]:
@@ -77,7 +86,8 @@ class Variant:
 
     def digest(self) -> str:
         """Identifies the declaration, whatever the kernel's source says today."""
-        declaration = [self.module, self.function, self.parameters, self.constants._asdict(), self.warps, self.stages]
+        options = [self.warps, self.stages, self.registers]
+        declaration = [self.module, self.function, self.parameters, self.constants._asdict(), *options]
         return hashlib.sha256(json.dumps(declaration).encode()).hexdigest()[:16]
 
     def source_hash(self) -> str:

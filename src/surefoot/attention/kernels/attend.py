@@ -15,9 +15,9 @@ from surefoot.attention.kernels.arguments import (
     Visibility,
     Work,
 )
-from surefoot.attention.kernels.packing import Packed, load_rows, store_item, unpack
+from surefoot.attention.kernels.packing import load_rows, store_item, unpack
 from surefoot.attention.kernels.paging import load_block, locate, look_up_pages, scale_of, warm_up
-from surefoot.attention.kernels.scores import common_band, to_scores, view_of
+from surefoot.attention.kernels.scores import Lens, lens_of, to_scores
 from surefoot.attention.kernels.softmax import Softmax, empty_softmax, fold_keys, fold_sinks, normalise
 from surefoot.attention.kernels.tickets import NO_TICKET, Item, first_ticket, load_item, next_ticket, open_queues
 from surefoot.runtime.kernels.common import follow_previous_kernel
@@ -51,12 +51,13 @@ def attend(
         tile = item.tile
         pages = look_up_pages(table, tile, tile.key_start + tl.arange(0, C.KEYS), C, ".cg")
         if C.WARM_KEYS:
-            warm_up(k, v, table, item, C)
+            warm_up(k, v, table, item, tl.arange(0, C.WARM_KEYS), C)
         follow_previous_kernel(C.PDL)
 
         row = tile.row_start + tl.arange(0, C.ROWS)
         rows = unpack(row, tile, item.kv_head, extent, C)
-        state = _sweep_keys(load_rows(q, rows, C), k, v, table, scoring, visibility, item, rows, pages, C)
+        lens = lens_of(tile, rows, scale_of(k), scoring, visibility, C)
+        state = _sweep_keys(load_rows(q, rows, C), k, v, table, lens, item, pages, C)
         values, log2_sum = normalise(fold_sinks(state, scoring, rows, item.piece), scale_of(v))
         store_item(out, lse, work, item, row, rows, values, log2_sum, C)
         ticket = next_ticket(work, queues, ticket)
@@ -68,16 +69,12 @@ def _sweep_keys(
     k: Pool,
     v: Pool,
     table: Table,
-    scoring: Scoring,
-    visibility: Visibility,
+    lens: Lens,
     item: Item,
-    rows: Packed,
     next_pages: tl.tensor,
-    C: AttendConstants,
+    C: AttendConstants
 ) -> Softmax:
-    tile, scale = item.tile, scoring.scale * scale_of(k)
-    view, common = view_of(tile, rows, scoring, visibility, C), common_band(tile, visibility, C)
-    state = empty_softmax(C.ROWS, C.DIMS)
+    tile, state = item.tile, empty_softmax(C.ROWS, C.DIMS)
     for first in range(tile.key_start, tile.key_stop, C.KEYS):
         keys = first + tl.arange(0, C.KEYS)
         pages, slots = locate(table, tile, keys, next_pages, C)
@@ -87,6 +84,5 @@ def _sweep_keys(
         v_block = load_block(v, pages, slots, item.kv_head, keys < tile.key_stop, C).to(queries.dtype)
 
         products = tl.dot(queries, tl.trans(k_block), input_precision="ieee")
-        at_edge = (first < common.start) | (first + C.KEYS > common.stop)
-        state = fold_keys(state, to_scores(products, scale, scoring, view, keys, at_edge, C), v_block)
+        state = fold_keys(state, to_scores(products, lens, first, tl.arange(0, C.KEYS), C), v_block)
     return state

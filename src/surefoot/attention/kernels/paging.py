@@ -14,7 +14,7 @@ from surefoot.runtime.kernels.common import load_or, prefetch
 def look_up_pages(table: Table, tile: Tile, keys: tl.tensor, C: AttendConstants, CACHE: tl.constexpr) -> tl.tensor:
     """The table is borrowed with the plan. Like it, it may be read early if that is past the L1 (".cg")."""
     if C.PAGE_SIZE == 0:
-        column = tl.zeros_like(keys)
+        column = keys * 0
     else:
         column = (tile.kv_start + keys).to(tl.uint32) // C.PAGE_SIZE
     entries = table.base + tile.request * table.stride + column
@@ -45,12 +45,12 @@ def load_block(
 
 
 @triton.jit
-def warm_up(k: Pool, v: Pool, table: Table, item: Item, C: AttendConstants) -> None:
-    """Start an item's first keys on their way to the L2."""
+def warm_up(k: Pool, v: Pool, table: Table, item: Item, offsets: tl.tensor, C: AttendConstants) -> None:
+    """Start the keys at these offsets from an item's first on their way to the L2."""
     LINE: tl.constexpr = 1024 // k.base.dtype.element_ty.primitive_bitwidth
     tile = item.tile
     if tile.key_start < tile.key_stop:
-        keys = tl.minimum(tile.key_start + tl.arange(0, C.WARM_KEYS), tile.key_stop - 1)
+        keys = tl.minimum(tile.key_start + offsets, tile.key_stop - 1)
         pages, slots = locate(table, tile, keys, look_up_pages(table, tile, keys, C, ".cg"), C)
         for dim in tl.static_range(0, C.HEAD_DIM, LINE):
             prefetch(addresses(k, pages, slots, item.kv_head) + dim)

@@ -101,7 +101,9 @@ def _write_tiles(
             request, tiles_before = _search(recipe.tile_ends, batch.requests, index)
         queries = _queries(batch, request, live)
         keys = _clamp(tl.load(batch.seq_lens + request, mask=live, other=0), 0, _LONGEST)
-        kv_start = tl.load(batch.kv_starts + request, mask=live & is_given(batch.kv_starts), other=0)
+        kv_start = tl.zeros_like(keys)
+        if is_given(batch.kv_starts):
+            kv_start = _clamp(tl.load(batch.kv_starts + request, mask=live, other=0), 0, _LONGEST)
 
         row_start = (index - tiles_before) * recipe.rows
         row_stop = tl.minimum(row_start + recipe.rows, queries.length * batch.group)
@@ -109,7 +111,6 @@ def _write_tiles(
         key_stop = tl.where(visibility.causal != 0, tl.maximum(position + tl.cdiv(row_stop, batch.group), 0), keys)
         key_start = _clamp(position + row_start // batch.group + 1 - visibility.window, 0, key_stop)
 
-        kv_start = _clamp(kv_start, 0, _LONGEST)
         tile = Tile(request, queries.start, position, kv_start, row_start, row_stop, key_start, key_stop)
         store_tile(work, entry(lane, index), tile, live)
         blocks = tl.where(live, blocks_of(tile, recipe), 0)

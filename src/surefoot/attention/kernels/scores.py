@@ -18,12 +18,15 @@ class Band(NamedTuple):
     stop: tl.tensor
 
 
-class View(NamedTuple):
-    """How each row of a tile looks at the keys."""
+class Lens(NamedTuple):
+    """All that turns a tile's products into scores."""
 
-    band: Band
-    position: tl.tensor
+    scale: tl.tensor
+    softcap: tl.tensor
+    position: tl.tensor  # by row, like the next two
     slope: tl.tensor
+    band: Band
+    common: Band  # what every row sees: from the start of the last row's band to the end of the first row's
 
 
 class Scores(NamedTuple):
@@ -34,42 +37,38 @@ class Scores(NamedTuple):
 
 
 @triton.jit
-def view_of(tile: Tile, rows: Packed, scoring: Scoring, visibility: Visibility, C: AttendConstants) -> View:
+def lens_of(
+    tile: Tile, rows: Packed, k_scale: tl.tensor, scoring: Scoring, visibility: Visibility, C: AttendConstants
+) -> Lens:
     position = tile.first_position + (rows.token - tile.first_token)
     if C.ALIBI:
         slope = tl.load(scoring.slopes + rows.head) * LOG2_E
     else:
         slope = tl.cast(0.0, tl.float32)
-    return View(_band_of(position, tile, visibility), position, slope)
-
-
-@triton.jit
-def common_band(tile: Tile, visibility: Visibility, C: AttendConstants) -> Band:
-    """The keys that every row sees: from the start of the last row's band to the end of the first row's."""
     first, last = tile.first_position + tile.row_start // C.GROUP, tile.first_position + (tile.row_stop - 1) // C.GROUP
-    return Band(_band_of(last, tile, visibility).start, _band_of(first, tile, visibility).stop)
+    common = Band(_band_of(last, tile, visibility).start, _band_of(first, tile, visibility).stop)
+    return Lens(scoring.scale * k_scale, scoring.softcap, position, slope, _band_of(position, tile, visibility), common)
 
 
 @triton.jit
-def to_scores(
-    products: tl.tensor,
-    scale: tl.tensor,
-    scoring: Scoring,
-    view: View,
-    keys: tl.tensor,
-    at_edge: tl.tensor,
-    C: AttendConstants,
-) -> Scores:
-    """``at_edge`` is whether any of the keys lies outside the common band."""
-    raw, factor = products, scale * LOG2_E
+def to_scores(products: tl.tensor, lens: Lens, first: tl.tensor, offsets: tl.tensor, C: AttendConstants) -> Scores:
+    """The products' keys are ``first + offsets``."""
+    raw, factor, softcap = products, lens.scale * LOG2_E, lens.softcap
     if C.SOFTCAP:
-        raw, factor = _tanh(products * (scale / scoring.softcap)), scoring.softcap * LOG2_E
+        raw, factor = _tanh(products * (lens.scale / softcap)), softcap * LOG2_E
     if C.ALIBI:
-        distance = tl.abs(view.position[:, None] - keys[None, :]).to(tl.float32)
-        raw, factor = raw * factor - view.slope[:, None] * distance, tl.cast(1.0, tl.float32)
-    if at_edge | (factor <= 0):
-        seen = (keys[None, :] >= view.band.start[:, None]) & (keys[None, :] < view.band.stop[:, None])
-        raw, factor = tl.where(seen, raw * factor, -INF), tl.cast(1.0, tl.float32)
+        distance = tl.abs((lens.position - first)[:, None] - offsets[None, :]).to(tl.float32)
+        raw, factor = raw * factor - lens.slope[:, None] * distance, tl.cast(1.0, tl.float32)
+    starts_early, ends_late = first < lens.common.start, first + C.KEYS > lens.common.stop
+    if starts_early | ends_late | (factor <= 0):  # most blocks pay for one branch
+        if factor <= 0:
+            raw, factor = raw * factor, tl.cast(1.0, tl.float32)
+        # A thread's columns of a product differ from constants by `offsets & 6`. Moving that to the other side of the
+        # comparison saves a register for each column.
+        fixed, shift = (offsets & ~6)[None, :], first + (offsets & 6)[None, :]
+        if starts_early:
+            raw = tl.where(fixed >= lens.band.start[:, None] - shift, raw, -INF)
+        raw = tl.where(fixed < lens.band.stop[:, None] - shift, raw, -INF)
     return Scores(raw, factor)
 
 

@@ -1,0 +1,1 @@
+"""The `hopper` backend: the same work list as the portable one, served by a warp-specialised kernel for sm90."""

@@ -1,0 +1,197 @@
+"""A consumer's warpgroup: the matrix products and the softmax for 64 of an item's rows."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from surefoot.attention.hopper.kernels.arguments import CONSUMER_ROWS, HopperConstants
+from surefoot.attention.hopper.kernels.compat import barrier
+from surefoot.attention.hopper.kernels.items import Span, span_of, take_item
+from surefoot.attention.hopper.kernels.pipes import BOX, Pipe, box, box_width, matrix, receive, release, stage_of
+from surefoot.attention.hopper.kernels.results import write_results
+from surefoot.attention.hopper.kernels.weights import accumulator_layout, as_operand, as_softmax, decayed, first_weights, next_weights, pack
+from surefoot.attention.kernels.arguments import Extent, Lse, Pool, Rows, Scoring, Table, Visibility, Work
+from surefoot.attention.kernels.packing import unpack
+from surefoot.attention.kernels.paging import scale_of, warm_up
+from surefoot.attention.kernels.scores import Lens, lens_of
+from surefoot.attention.kernels.softmax import Softmax
+from surefoot.attention.kernels.worklist import Tile
+from surefoot.runtime.kernels.common import wait_for_previous_kernel
+
+_ROWS = gl.constexpr(CONSUMER_ROWS)
+
+
+class Feeds(NamedTuple):
+    items: Pipe
+    queries: Pipe
+    k: Pipe
+    v: Pipe
+    turns: gl.shared_memory_descriptor  # a barrier for each consumer
+
+
+class Progress(NamedTuple):
+    """What this program has used of its pipes."""
+
+    items: gl.tensor
+    blocks: gl.tensor
+
+
+@gluon.jit
+def consume(
+    feeds: Feeds,
+    k: Pool,
+    v: Pool,
+    table: Table,
+    scoring: Scoring,
+    visibility: Visibility,
+    out: Rows,
+    lse: Lse,
+    extent: Extent,
+    work: Work,
+    RANK: gl.constexpr,
+    C: HopperConstants,
+) -> None:
+    done = Progress(gl.to_tensor(0), gl.to_tensor(0))
+    item = take_item(feeds.items, done.items)
+    if RANK == 0 and C.WARM_KEYS:
+        warm_up(k, v, table, item, gl.arange(0, C.WARM_KEYS, gl.BlockedLayout([1], [32], [4], [0])), C)
+    wait_for_previous_kernel(C.PDL)
+    k_scale, v_scale = scale_of(k), scale_of(v)
+
+    while item.pieces > 0:
+        span, tile = span_of(item.tile, C), _own_rows(item.tile, RANK)
+        if tile.row_start < tile.row_stop:
+            row = tile.row_start + gl.arange(0, _ROWS, gl.SliceLayout(1, accumulator_layout(C.KEYS)))
+            lens = lens_of(tile, unpack(row, tile, item.kv_head, extent, C), k_scale, scoring, visibility, C)
+            state = _sweep_keys(feeds, done, span, span.origin - tile.kv_start, lens, RANK, C)
+            write_results(state, v_scale, item, tile, scoring, out, lse, extent, work, C)
+        else:
+            _sit_out(feeds, done, span, RANK, C)
+        done = Progress(done.items + 1, done.blocks + span.blocks)
+        item = take_item(feeds.items, done.items)
+
+
+@gluon.jit
+def _sweep_keys(
+    feeds: Feeds, done: Progress, span: Span, first_key: gl.tensor, lens: Lens, RANK: gl.constexpr, C: HopperConstants
+) -> Softmax:
+    """The tensor cores multiply one block's weights by its values while the next block's weights are computed."""
+    unused = gl.zeros([_ROWS, C.KEYS], gl.float32, accumulator_layout(C.KEYS))
+    weighted = gl.zeros([_ROWS, C.DIMS], gl.float32, accumulator_layout(C.DIMS))
+    n, queries = done.blocks, _take_queries(feeds.queries, done.items, RANK, C)
+    receive(feeds.k, n)
+    products = warpgroup_mma(queries, matrix(feeds.k, n).permute((1, 0)), unused, use_acc=False)
+    release(feeds.k, n)
+    weights, tally = first_weights(products, lens, first_key, C)
+    packed = pack(weights, feeds.v.data.dtype, C)
+    if span.origin < span.start:
+        _clear_strangers(feeds.v, n, span.origin, span, C)
+
+    for block in range(1, span.blocks):
+        rounded = as_operand(packed, feeds.v.data.dtype, C)
+        receive(feeds.k, n + 1)
+        receive(feeds.v, n)
+        _await_turn(feeds.turns, n - done.items, RANK, C)
+        scoring = warpgroup_mma(queries, matrix(feeds.k, n + 1).permute((1, 0)), unused, use_acc=False, is_async=True)
+        weighting = warpgroup_mma(rounded, matrix(feeds.v, n), weighted, is_async=True)
+        _pass_turn(feeds.turns, RANK, C)
+
+        products = warpgroup_mma_wait(1, deps=[scoring])
+        release(feeds.k, n + 1)
+        powers, tally, decay = next_weights(products, tally, lens, first_key + block * C.KEYS, C)
+
+        receive(feeds.v, n)  # never waits, but stops ptxas from lifting the next line above the exponentials
+        weighted, powers = warpgroup_mma_wait(0, deps=[weighting, powers])
+        release(feeds.v, n)
+        packed = pack(powers, feeds.v.data.dtype, C)
+        weighted = decayed(weighted, decay, C)
+        n += 1
+
+    if not C.HOLD_Q:
+        release(feeds.queries, done.items)
+    if span.stop % BOX != 0:
+        _clear_strangers(feeds.v, n, span.stop & -BOX, span, C)
+    receive(feeds.v, n)
+    weighted = warpgroup_mma(as_operand(packed, feeds.v.data.dtype, C), matrix(feeds.v, n), weighted)
+    release(feeds.v, n)
+    return as_softmax(weighted, tally)
+
+
+@gluon.jit
+def _take_queries(pipe: Pipe, n: gl.tensor, RANK: gl.constexpr, C: HopperConstants) -> gl.tensor:
+    receive(pipe, n)
+    queries = pipe.data.index(stage_of(pipe, n) * (C.ROWS // _ROWS) + RANK)
+    if C.HOLD_Q:
+        queries = queries.load(gl.DotOperandLayout(0, accumulator_layout(C.KEYS), 2))
+        barrier()
+        release(pipe, n)
+    else:
+        fence_async_shared()
+    return queries
+
+
+@gluon.jit
+def _clear_strangers(values: Pipe, n: gl.tensor, first_slot: gl.tensor, span: Span, C: HopperConstants) -> None:
+    """Zero the rows of one box that lie outside the item: their weight is 0, but 0 * NaN is NaN.
+
+    Every consumer writes the same bytes, so none need wait for another.
+    """
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    slots = first_slot + gl.arange(0, BOX, gl.SliceLayout(1, LAYOUT))
+    own = (slots >= span.start) & (slots < span.stop)
+    receive(values, n)
+    for column in gl.static_range(C.DIMS // box_width(C.DIMS, values.data.dtype)):
+        target = box(values.data, stage_of(values, n), (first_slot - span.origin) % C.KEYS // BOX, column, 2)
+        elements = target.load(LAYOUT)
+        target.store(gl.where(own[:, None], elements, gl.zeros_like(elements)))
+    fence_async_shared()
+    barrier()
+
+
+@gluon.jit
+def _sit_out(feeds: Feeds, done: Progress, span: Span, RANK: gl.constexpr, C: HopperConstants) -> None:
+    """Keep in step with the other consumers through an item that has no rows for this one."""
+    _skip(feeds.queries, done.items)
+    _skip(feeds.k, done.blocks)
+    for n in range(done.blocks, done.blocks + span.blocks - 1):
+        _await_turn(feeds.turns, n - done.items, RANK, C)
+        _pass_turn(feeds.turns, RANK, C)
+        _skip(feeds.k, n + 1)
+        _skip(feeds.v, n)
+    _skip(feeds.v, done.blocks + span.blocks - 1)
+
+
+@gluon.jit
+def _skip(pipe: Pipe, n: gl.tensor) -> None:
+    receive(pipe, n)
+    barrier()
+    release(pipe, n)
+
+
+@gluon.jit
+def _await_turn(turns: gl.shared_memory_descriptor, round: gl.tensor, RANK: gl.constexpr, C: HopperConstants) -> None:
+    """In rotation, one consumer's softmax falls beside another's products."""
+    if C.TURNS:
+        mbarrier.wait(turns.index(RANK), round & 1 ^ (1 if RANK == 0 else 0))
+
+
+@gluon.jit
+def _pass_turn(turns: gl.shared_memory_descriptor, RANK: gl.constexpr, C: HopperConstants) -> None:
+    if C.TURNS:
+        mbarrier.arrive(turns.index((RANK + 1) % turns.shape[0]))
+
+
+@gluon.jit
+def _own_rows(tile: Tile, RANK: gl.constexpr) -> Tile:
+    start = tile.row_start + RANK * _ROWS
+    stop = gl.minimum(start + _ROWS, tile.row_stop)
+    return Tile(
+        tile.request, tile.first_token, tile.first_position, tile.kv_start, start, stop, tile.key_start, tile.key_stop
+    )

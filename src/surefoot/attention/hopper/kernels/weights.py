@@ -1,0 +1,131 @@
+"""A consumer's online softmax. It is the longest chain between two matrix products, so it is arranged for latency."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from surefoot.attention.hopper.kernels.arguments import HopperConstants
+from surefoot.attention.kernels.scores import Lens, Scores, to_scores
+from surefoot.attention.kernels.softmax import FLOOR, Softmax
+
+#: A row keeps its peak until a score passes it by this much, so weights reach 4. A key that dominates still gets
+#: exactly 1, which rounds without error.
+_SLACK = gl.constexpr(2.0)
+#: The columns of a row that its four threads hold side by side. Reducing to these needs no shuffle.
+_STRANDS = gl.constexpr(8)
+
+
+class Tally(NamedTuple):
+    totals: gl.tensor  # [rows, _STRANDS]; added up only at the end
+    peak: gl.tensor
+
+
+@gluon.constexpr_function
+def accumulator_layout(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.jit
+def first_weights(
+    products: gl.tensor, lens: Lens, first_key: gl.tensor, C: HopperConstants
+) -> tuple[gl.tensor, Tally]:
+    scores = _scores(products, lens, first_key, C)
+    peak = gl.maximum(_highest(scores), FLOOR)
+    weights = gl.exp2(scores.raw * scores.factor - peak[:, None])
+    return weights, Tally(gl.sum(_stranded(weights), 1), peak)
+
+
+@gluon.jit
+def next_weights(
+    products: gl.tensor, tally: Tally, lens: Lens, first_key: gl.tensor, C: HopperConstants
+) -> tuple[gl.tensor, Tally, gl.tensor]:
+    """Also returns the factor by which what was summed before must decay."""
+    scores = _scores(products, lens, first_key, C)
+    highest = _highest(scores)
+    if C.LAZY:
+        peak = gl.where(highest > tally.peak + _SLACK, highest, tally.peak)
+    else:
+        peak = gl.maximum(highest, tally.peak)
+    weights, decay = gl.exp2(scores.raw * scores.factor - peak[:, None]), gl.exp2(tally.peak - peak)
+    totals = tally.totals * _by_row(decay, tally.totals)[:, None] + gl.sum(_stranded(weights), 1)
+    return weights, Tally(totals, peak), decay
+
+
+@gluon.jit
+def decayed(weighted: gl.tensor, decay: gl.tensor, C: HopperConstants) -> gl.tensor:
+    """``weighted * decay``, skipped by a warp none of whose peaks moved. Gluon cannot branch by warp; PTX can."""
+    HELD: gl.constexpr = C.DIMS // 2  # elements of each thread
+    factors = _by_row(decay, weighted)[:, None]
+    if C.LAZY:
+        return gl.inline_asm_elementwise(_decay_ptx(HELD), _decay_operands(HELD), [weighted, factors], gl.float32, True, HELD)
+    else:
+        return weighted * factors
+
+
+@gluon.jit
+def pack(weights: gl.tensor, dtype: gl.constexpr, C: HopperConstants) -> gl.tensor:
+    """Rounds to 16 bits, and keeps each pair in its even element.
+
+    Carried round a loop as 16-bit values, the pairs would be split and joined again, which costs as much as rounding.
+    """
+    if C.CARRY:
+        ROUND: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $3, $2;" if dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $3, $2;"
+        return gl.inline_asm_elementwise(ROUND, "=r,=r,f,f", [weights], gl.int32, True, 2)
+    else:
+        return weights
+
+
+@gluon.jit
+def as_operand(packed: gl.tensor, dtype: gl.constexpr, C: HopperConstants) -> gl.tensor:
+    if C.CARRY:
+        weights = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [packed], dtype.value, True, 2)
+    else:
+        weights = packed.to(dtype)
+    return gl.convert_layout(weights, gl.DotOperandLayout(0, accumulator_layout(C.DIMS), 2))
+
+
+@gluon.jit
+def as_softmax(weighted: gl.tensor, tally: Tally) -> Softmax:
+    return Softmax(weighted, _by_row(gl.sum(tally.totals, 1), weighted), _by_row(tally.peak, weighted))
+
+
+@gluon.jit
+def _scores(products: gl.tensor, lens: Lens, first_key: gl.tensor, C: HopperConstants) -> Scores:
+    return to_scores(products, lens, first_key, gl.arange(0, C.KEYS, gl.SliceLayout(0, products.type.layout)), C)
+
+
+@gluon.jit
+def _highest(scores: Scores) -> gl.tensor:
+    return _by_row(gl.max(gl.max(_stranded(scores.raw), 1), 1), scores.raw) * scores.factor
+
+
+@gluon.jit
+def _stranded(block: gl.tensor) -> gl.tensor:
+    return block.reshape([block.shape[0], block.shape[1] // _STRANDS, _STRANDS])
+
+
+@gluon.jit
+def _by_row(column: gl.tensor, like: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(column, gl.SliceLayout(1, like.type.layout), assert_trivial=True)
+
+
+@gluon.constexpr_function
+def _decay_ptx(held: int) -> str:
+    """The operands are the results, the same registers as inputs, and the factors. Elements 0 and 2 differ in row."""
+    factor = 2 * held
+    products = "\n".join(f"mul.f32 ${at}, ${at}, ${factor + at};" for at in range(held))
+    return f"""{{
+        .reg .pred moved;
+        setp.neu.f32 moved, ${factor}, 1.0;
+        setp.neu.or.f32 moved, ${factor + 2}, 1.0, moved;
+        vote.sync.any.pred moved, moved, -1;
+        @!moved bra.uni done;
+        {products}
+        done:
+    }}"""
+
+
+@gluon.constexpr_function
+def _decay_operands(held: int) -> str:
+    return ",".join(["=f"] * held + [str(at) for at in range(held)] + ["f"] * held)

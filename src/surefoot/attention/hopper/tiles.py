@@ -1,0 +1,106 @@
+"""The Hopper kernel's shapes, and the specs that it covers."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from surefoot.attention.hopper.kernels.arguments import BOX_SLOTS, CONSUMER_ROWS
+from surefoot.attention.spec import AttentionSpec
+from surefoot.attention.tiles import Costs, Tiling
+from surefoot.devices import Gpu
+
+
+class Registers(NamedTuple):
+    """For each thread of a warpgroup. An SM has 512 to share among the warpgroups of its programs."""
+
+    consumer: int
+    producer: int
+    widener: int = 0
+
+
+@dataclass(frozen=True)
+class Shape:
+    consumers: int
+    keys: int  # in a block
+    stages: int
+    registers: Registers
+    costs: Costs
+    fp8_stages: int = 0
+    q_stages: int = 1
+    hold_q: bool = False
+    turns: bool = False
+    lazy: bool = True
+    carry: bool = True
+    warm_keys: int = 128
+    programs: int = 1  # resident on one SM
+
+    @property
+    def rows(self) -> int:
+        return self.consumers * CONSUMER_ROWS
+
+    @property
+    def tiling(self) -> Tiling:
+        warps = 4 * (self.consumers + 1 + bool(self.fp8_stages))
+        return Tiling(self.rows, self.keys, warps, self.stages, self.programs, self.costs, self.warm_keys)
+
+    @property
+    def mean_registers(self) -> int:
+        """What each thread is launched with, before the warpgroups trade."""
+        shares = [self.registers.consumer] * self.consumers + [count for count in self.registers[1:] if count]
+        return sum(shares) // len(shares)
+
+
+class Shapes(NamedTuple):
+    narrow: Shape  # for a step of decodes
+    wide: Shape  # for any other
+
+
+_STREAMING = Costs(item=32, merge=48, saturation=0.6)
+_MULTIPLYING = Costs(item=96, merge=384, saturation=1.0)
+_ONE, _TWO, _THREE = Registers(216, 40), Registers(232, 40), Registers(160, 32)
+
+# By head dim and the bytes of a cached element. Measured on an H100 80GB HBM3 with the cases of `surefoot bench`.
+_SHAPES = {
+    (64, 2): Shapes(
+        Shape(1, 128, 4, _ONE, _STREAMING, hold_q=True),
+        Shape(3, 128, 4, _THREE, _MULTIPLYING, q_stages=2, turns=True),
+    ),
+    (128, 2): Shapes(
+        Shape(1, 128, 3, _ONE, _STREAMING, q_stages=2),
+        Shape(2, 128, 2, _TWO, _MULTIPLYING, q_stages=2, turns=True),
+    ),
+    (256, 2): Shapes(
+        Shape(1, 64, 3, Registers(232, 40), _STREAMING),
+        Shape(2, 64, 2, _TWO, _MULTIPLYING, turns=True),
+    ),
+    (64, 1): Shapes(
+        Shape(1, 128, 2, Registers(216, 40, 80), _STREAMING, fp8_stages=4, hold_q=True),
+        Shape(2, 128, 2, Registers(208, 40, 56), _MULTIPLYING, fp8_stages=3, hold_q=True, turns=True),
+    ),
+    (128, 1): Shapes(
+        Shape(1, 128, 1, Registers(216, 40, 80), _STREAMING, fp8_stages=4),
+        Shape(2, 128, 2, Registers(208, 40, 56), _MULTIPLYING, fp8_stages=2, turns=True),
+    ),
+    (256, 1): Shapes(
+        Shape(1, 64, 1, Registers(240, 40, 80), _STREAMING, fp8_stages=3),
+        Shape(2, 32, 2, Registers(208, 40, 56), _MULTIPLYING, fp8_stages=4, turns=True),
+    ),
+}
+
+
+def choose_shapes(spec: AttentionSpec) -> Shapes:
+    return _SHAPES[spec.head_dim, spec.cache_dtype.itemsize]
+
+
+def hopper_obstacle(spec: AttentionSpec, gpu: Gpu) -> str | None:
+    """Why the Hopper kernel cannot serve this, or None if it can."""
+    if gpu.arch != "sm90":
+        return f"it needs an sm90 GPU such as the H100, and this is {gpu.name}"
+    if spec.dtype == torch.float32:
+        return "the tensor cores have no true float32"
+    if (spec.head_dim, spec.cache_dtype.itemsize) not in _SHAPES:
+        return f"the head dim is {spec.head_dim}, and it covers 64, 128 and 256"
+    if (spec.page_size or 0) % BOX_SLOTS:
+        return f"the page size is {spec.page_size}, and it copies {BOX_SLOTS} slots at a time"
+    return None
