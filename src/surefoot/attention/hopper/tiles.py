@@ -31,7 +31,7 @@ class Shape:
     hold_q: bool = False
     turns: bool = False
     lazy: bool = True
-    carry: bool = True
+    late: bool = True
     warm_keys: int = 128
     programs: int = 1  # resident on one SM
 
@@ -63,28 +63,28 @@ _ONE, _TWO, _THREE = Registers(216, 40), Registers(232, 40), Registers(160, 32)
 # By head dim and the bytes of a cached element. Measured on an H100 80GB HBM3 with the cases of `surefoot bench`.
 _SHAPES = {
     (64, 2): Shapes(
-        Shape(1, 128, 4, _ONE, _STREAMING, hold_q=True),
+        Shape(1, 128, 3, _ONE, _STREAMING, q_stages=2, hold_q=True),
         Shape(3, 128, 4, _THREE, _MULTIPLYING, q_stages=2, turns=True),
     ),
     (128, 2): Shapes(
-        Shape(1, 128, 3, _ONE, _STREAMING, q_stages=2),
-        Shape(2, 128, 2, _TWO, _MULTIPLYING, q_stages=2, turns=True),
+        Shape(1, 128, 2, _ONE, _STREAMING, q_stages=2),
+        Shape(2, 128, 3, _TWO, _MULTIPLYING, hold_q=True),
     ),
     (256, 2): Shapes(
-        Shape(1, 64, 3, Registers(232, 40), _STREAMING),
-        Shape(2, 64, 2, _TWO, _MULTIPLYING, turns=True),
+        Shape(1, 64, 2, Registers(256, 64), _STREAMING),
+        Shape(2, 64, 2, _TWO, _MULTIPLYING),
     ),
     (64, 1): Shapes(
-        Shape(1, 128, 2, Registers(216, 40, 80), _STREAMING, fp8_stages=4, hold_q=True),
-        Shape(2, 128, 2, Registers(208, 40, 56), _MULTIPLYING, fp8_stages=3, hold_q=True, turns=True),
+        Shape(1, 128, 2, Registers(216, 40, 80), _STREAMING, fp8_stages=4, q_stages=2, hold_q=True),
+        Shape(2, 128, 3, Registers(208, 40, 56), _MULTIPLYING, fp8_stages=3, hold_q=True),
     ),
     (128, 1): Shapes(
-        Shape(1, 128, 1, Registers(216, 40, 80), _STREAMING, fp8_stages=4),
-        Shape(2, 128, 2, Registers(208, 40, 56), _MULTIPLYING, fp8_stages=2, turns=True),
+        Shape(1, 128, 2, Registers(216, 40, 80), _STREAMING, fp8_stages=2, q_stages=2),
+        Shape(2, 128, 2, Registers(208, 40, 56), _MULTIPLYING, fp8_stages=2),
     ),
     (256, 1): Shapes(
-        Shape(1, 64, 1, Registers(240, 40, 80), _STREAMING, fp8_stages=3),
-        Shape(2, 32, 2, Registers(208, 40, 56), _MULTIPLYING, fp8_stages=4, turns=True),
+        Shape(1, 64, 2, Registers(256, 96, 128), _STREAMING, fp8_stages=2),
+        Shape(1, 64, 2, Registers(256, 96, 128), _MULTIPLYING, fp8_stages=2),
     ),
 }
 

@@ -36,7 +36,7 @@ def _attend(spec: AttentionSpec, shape: Shape, shapes: Shapes, portable: Variant
         HOLD_Q=shape.hold_q,
         TURNS=shape.turns,
         LAZY=shape.lazy,
-        CARRY=shape.carry,
+        LATE=shape.late,
         CONSUMER_REGISTERS=shape.registers.consumer,
         PRODUCER_REGISTERS=shape.registers.producer,
         WIDENER_REGISTERS=shape.registers.widener,

@@ -17,7 +17,7 @@ from surefoot.attention.kernels.arguments import (
 )
 from surefoot.attention.kernels.packing import load_rows, store_item, unpack
 from surefoot.attention.kernels.paging import load_block, locate, look_up_pages, scale_of, warm_up
-from surefoot.attention.kernels.scores import Lens, lens_of, to_scores
+from surefoot.attention.kernels.scores import Lens, hide_unseen, is_plain, lens_of, to_scores
 from surefoot.attention.kernels.softmax import Softmax, empty_softmax, fold_keys, fold_sinks, normalise
 from surefoot.attention.kernels.tickets import NO_TICKET, Item, first_ticket, load_item, next_ticket, open_queues
 from surefoot.runtime.kernels.common import follow_previous_kernel
@@ -84,5 +84,8 @@ def _sweep_keys(
         v_block = load_block(v, pages, slots, item.kv_head, keys < tile.key_stop, C).to(queries.dtype)
 
         products = tl.dot(queries, tl.trans(k_block), input_precision="ieee")
-        state = fold_keys(state, to_scores(products, lens, first, tl.arange(0, C.KEYS), C), v_block)
+        scores = to_scores(products, lens, first, tl.arange(0, C.KEYS), C)
+        if not is_plain(scores, lens, first, C):
+            scores = hide_unseen(scores, lens, keys)
+        state = fold_keys(state, scores, v_block)
     return state

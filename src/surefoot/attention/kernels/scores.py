@@ -30,7 +30,7 @@ class Lens(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """``raw * factor``. The factor is positive and kept apart, so that it fuses with subtracting the peak."""
+    """``raw * factor``. The factor is kept apart, so that it fuses with subtracting the peak."""
 
     raw: tl.tensor
     factor: tl.tensor
@@ -59,17 +59,19 @@ def to_scores(products: tl.tensor, lens: Lens, first: tl.tensor, offsets: tl.ten
     if C.ALIBI:
         distance = tl.abs((lens.position - first)[:, None] - offsets[None, :]).to(tl.float32)
         raw, factor = raw * factor - lens.slope[:, None] * distance, tl.cast(1.0, tl.float32)
-    starts_early, ends_late = first < lens.common.start, first + C.KEYS > lens.common.stop
-    if starts_early | ends_late | (factor <= 0):  # most blocks pay for one branch
-        if factor <= 0:
-            raw, factor = raw * factor, tl.cast(1.0, tl.float32)
-        # A thread's columns of a product differ from constants by `offsets & 6`. Moving that to the other side of the
-        # comparison saves a register for each column.
-        fixed, shift = (offsets & ~6)[None, :], first + (offsets & 6)[None, :]
-        if starts_early:
-            raw = tl.where(fixed >= lens.band.start[:, None] - shift, raw, -INF)
-        raw = tl.where(fixed < lens.band.stop[:, None] - shift, raw, -INF)
     return Scores(raw, factor)
+
+
+@triton.jit
+def is_plain(scores: Scores, lens: Lens, first: tl.tensor, C: AttendConstants) -> tl.tensor:
+    """Whether the block can be folded as it is: every row sees every key, and the factor keeps the order."""
+    return (first >= lens.common.start) & (first + C.KEYS <= lens.common.stop) & (scores.factor > 0)
+
+
+@triton.jit
+def hide_unseen(scores: Scores, lens: Lens, keys: tl.tensor) -> Scores:
+    seen = (keys[None, :] >= lens.band.start[:, None]) & (keys[None, :] < lens.band.stop[:, None])
+    return Scores(tl.where(seen, scores.raw * scores.factor, -INF), tl.cast(1.0, tl.float32))
 
 
 @triton.jit

@@ -47,14 +47,16 @@ def attend(
     CONSUMERS: gl.constexpr = C.ROWS // _ROWS
     dtype: gl.constexpr = q.base.dtype.element_ty
     queries = new_matrices(dtype, C.Q_STAGES * CONSUMERS, _ROWS, C.DIMS)
+    # One allocation, so that it is always in use: the compiler would reuse an idle barrier's bytes, and the hardware
+    # may write a barrier back over them at any time.
+    signals = new_barriers(CONSUMERS + 1, 1)
     feeds = Feeds(
         new_item_pipe(_roles(C.ROWS, C.FP8_STAGES) - 1),
         new_pipe(queries, C.Q_STAGES, 32 * SCHEDULER_WARPS, CONSUMERS),
         _new_block_pipe(dtype, C.STAGES, CONSUMERS, C),
         _new_block_pipe(dtype, C.STAGES, CONSUMERS, C),
-        new_barriers(CONSUMERS, 1),
+        signals,
     )
-    wanted = new_barriers(1, 1).index(0)
     if C.FP8_STAGES:
         stored_k = _new_block_pipe(k.base.dtype.element_ty, C.FP8_STAGES, 1, C)
         stored_v = _new_block_pipe(k.base.dtype.element_ty, C.FP8_STAGES, 1, C)
@@ -66,7 +68,7 @@ def attend(
         if gl.program_id(0) == 0:  # a kernel must not end before the one it follows
             follow_previous_kernel(C.PDL)
     else:
-        pipes = (feeds, stored_k, stored_v, wanted)
+        pipes = (feeds, stored_k, stored_v, signals.index(CONSUMERS))
         arguments = (maps, q, k, v, table, scoring, visibility, out, lse, extent, work, queues)
         gl.warp_specialize(
             [(_play, (role, pipes, arguments, C)) for role in (0, 1, 2, 3, 4, 5, 6)[: _roles(C.ROWS, C.FP8_STAGES)]],

@@ -83,44 +83,62 @@ def _sweep_keys(
     feeds: Feeds, done: Progress, span: Span, first_key: gl.tensor, lens: Lens, RANK: gl.constexpr, C: HopperConstants
 ) -> Softmax:
     """The tensor cores multiply one block's weights by its values while the next block's weights are computed."""
+    dtype: gl.constexpr = feeds.v.data.dtype
     unused = gl.zeros([_ROWS, C.KEYS], gl.float32, accumulator_layout(C.KEYS))
     weighted = gl.zeros([_ROWS, C.DIMS], gl.float32, accumulator_layout(C.DIMS))
     n, queries = done.blocks, _take_queries(feeds.queries, done.items, RANK, C)
     receive(feeds.k, n)
     products = warpgroup_mma(queries, matrix(feeds.k, n).permute((1, 0)), unused, use_acc=False)
-    release(feeds.k, n)
+    if not C.LATE:
+        release(feeds.k, n)
     weights, tally = first_weights(products, lens, first_key, C)
-    packed = pack(weights, feeds.v.data.dtype, C)
+    packed = pack(weights, dtype)
     if span.origin < span.start:
         _clear_strangers(feeds.v, n, span.origin, span, C)
 
-    for block in range(1, span.blocks):
-        rounded = as_operand(packed, feeds.v.data.dtype, C)
+    last = n + span.blocks - 1
+    if span.blocks > 1:
         receive(feeds.k, n + 1)
-        receive(feeds.v, n)
+    for block in range(1, span.blocks):
         _await_turn(feeds.turns, n - done.items, RANK, C)
         scoring = warpgroup_mma(queries, matrix(feeds.k, n + 1).permute((1, 0)), unused, use_acc=False, is_async=True)
-        weighting = warpgroup_mma(rounded, matrix(feeds.v, n), weighted, is_async=True)
+        receive(feeds.v, n)
+        weighting = warpgroup_mma(as_operand(packed, dtype, C), matrix(feeds.v, n), weighted, is_async=True)
         _pass_turn(feeds.turns, RANK, C)
+        if C.LATE:
+            release(feeds.k, n, True)
+            release(feeds.v, n - 1, block > 1)
+            barrier()
 
         products = warpgroup_mma_wait(1, deps=[scoring])
-        release(feeds.k, n + 1)
+        if not C.LATE:
+            release(feeds.k, n + 1, True)
         powers, tally, decay = next_weights(products, tally, lens, first_key + block * C.KEYS, C)
 
-        receive(feeds.v, n)  # never waits, but stops ptxas from lifting the next line above the exponentials
+        if C.LATE:
+            receive(feeds.k, gl.minimum(n + 2, last))  # also stops ptxas from lifting the next line above the exponentials
+        else:
+            receive(feeds.v, n)
         weighted, powers = warpgroup_mma_wait(0, deps=[weighting, powers])
-        release(feeds.v, n)
-        packed = pack(powers, feeds.v.data.dtype, C)
-        weighted = decayed(weighted, decay, C)
+        if not C.LATE:
+            release(feeds.v, n, True)
+        weighted, packed = decayed(weighted, decay, C), pack(powers, dtype)
+        if not C.LATE:
+            if n + 2 <= last:
+                receive(feeds.k, n + 2)
         n += 1
 
-    if not C.HOLD_Q:
-        release(feeds.queries, done.items)
     if span.stop % BOX != 0:
         _clear_strangers(feeds.v, n, span.stop & -BOX, span, C)
     receive(feeds.v, n)
-    weighted = warpgroup_mma(as_operand(packed, feeds.v.data.dtype, C), matrix(feeds.v, n), weighted)
-    release(feeds.v, n)
+    weighting = warpgroup_mma(as_operand(packed, dtype, C), matrix(feeds.v, n), weighted, is_async=True)
+    if not C.HOLD_Q:
+        release(feeds.queries, done.items, True)
+    if C.LATE:
+        release(feeds.k, n, True)
+        release(feeds.v, n - 1, span.blocks > 1)
+    weighted = warpgroup_mma_wait(0, deps=[weighting])
+    release(feeds.v, n, True)
     return as_softmax(weighted, tally)
 
 
@@ -185,7 +203,7 @@ def _await_turn(turns: gl.shared_memory_descriptor, round: gl.tensor, RANK: gl.c
 @gluon.jit
 def _pass_turn(turns: gl.shared_memory_descriptor, RANK: gl.constexpr, C: HopperConstants) -> None:
     if C.TURNS:
-        mbarrier.arrive(turns.index((RANK + 1) % turns.shape[0]))
+        mbarrier.arrive(turns.index((RANK + 1) % (C.ROWS // _ROWS)))
 
 
 @gluon.jit

@@ -83,8 +83,8 @@ def receive(pipe: Pipe, n: gl.tensor) -> None:
 
 
 @gluon.jit
-def release(pipe: Pipe, n: gl.tensor) -> None:
-    mbarrier.arrive(pipe.empty.index(stage_of(pipe, n)))
+def release(pipe: Pipe, n: gl.tensor, really: gl.tensor = True) -> None:
+    mbarrier.arrive(pipe.empty.index(stage_of(pipe, n)), pred=really)
 
 
 @gluon.jit

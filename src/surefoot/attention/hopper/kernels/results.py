@@ -31,7 +31,7 @@ def write_results(
     values, log2_sum = normalise(fold_sinks(state, scoring, rows, item.piece), v_scale)
     if item.pieces == 1:
         # The four threads that share a row trade elements, so that each stores 16 bytes at a time.
-        rounded = gl.convert_layout(values.to(out.base.dtype.element_ty), gl.DotOperandLayout(0, LAYOUT, 8))
+        rounded = gl.convert_layout(values.to(out.base.dtype.element_ty), gl.DotOperandLayout(0, LAYOUT, 4))
         _store_vectors(out.base + rows.token * out.token_stride + rows.head * out.head_stride, rounded, rows.live)
         store_lse(lse, rows, log2_sum)
     else:

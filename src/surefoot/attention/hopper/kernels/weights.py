@@ -6,14 +6,27 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from surefoot.attention.hopper.kernels.arguments import HopperConstants
-from surefoot.attention.kernels.scores import Lens, Scores, to_scores
+from surefoot.attention.kernels.scores import Lens, Scores, is_plain, to_scores
 from surefoot.attention.kernels.softmax import FLOOR, Softmax
+from surefoot.runtime.kernels.common import INF
 
 #: A row keeps its peak until a score passes it by this much, so weights reach 4. A key that dominates still gets
 #: exactly 1, which rounds without error.
 _SLACK = gl.constexpr(2.0)
 #: The columns of a row that its four threads hold side by side. Reducing to these needs no shuffle.
 _STRANDS = gl.constexpr(8)
+
+# Left alone, ptxas may sink the exponentials below the next wait, and so lose their overlap with the tensor cores. This
+# needs their sums, has a side effect as far as ptxas can tell, and never fires: sums are not negative.
+_PIN = gl.constexpr("""{
+    .reg .f32 a, b;
+    .reg .pred negative;
+    add.f32 a, $4, $5;
+    add.f32 b, $6, $7;
+    neg.f32 b, b;
+    setp.lt.f32 negative, a, b;
+    @negative nanosleep.u32 0;
+}""")
 
 
 class Tally(NamedTuple):
@@ -49,6 +62,7 @@ def next_weights(
         peak = gl.maximum(highest, tally.peak)
     weights, decay = gl.exp2(scores.raw * scores.factor - peak[:, None]), gl.exp2(tally.peak - peak)
     totals = tally.totals * _by_row(decay, tally.totals)[:, None] + gl.sum(_stranded(weights), 1)
+    gl.inline_asm_elementwise(_PIN, "=f,=f,=f,=f,f,f,f,f", [totals], gl.float32, False, 4)
     return weights, Tally(totals, peak), decay
 
 
@@ -64,24 +78,19 @@ def decayed(weighted: gl.tensor, decay: gl.tensor, C: HopperConstants) -> gl.ten
 
 
 @gluon.jit
-def pack(weights: gl.tensor, dtype: gl.constexpr, C: HopperConstants) -> gl.tensor:
+def pack(weights: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """Rounds to 16 bits, and keeps each pair in its even element.
 
     Carried round a loop as 16-bit values, the pairs would be split and joined again, which costs as much as rounding.
+    It is marked impure to keep it after the wait for the last product, whose weights still hold their registers.
     """
-    if C.CARRY:
-        ROUND: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $3, $2;" if dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $3, $2;"
-        return gl.inline_asm_elementwise(ROUND, "=r,=r,f,f", [weights], gl.int32, True, 2)
-    else:
-        return weights
+    ROUND: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $3, $2;" if dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $3, $2;"
+    return gl.inline_asm_elementwise(ROUND, "=r,=r,f,f", [weights], gl.int32, False, 2)
 
 
 @gluon.jit
 def as_operand(packed: gl.tensor, dtype: gl.constexpr, C: HopperConstants) -> gl.tensor:
-    if C.CARRY:
-        weights = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [packed], dtype.value, True, 2)
-    else:
-        weights = packed.to(dtype)
+    weights = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [packed], dtype.value, True, 2)
     return gl.convert_layout(weights, gl.DotOperandLayout(0, accumulator_layout(C.DIMS), 2))
 
 
@@ -92,7 +101,20 @@ def as_softmax(weighted: gl.tensor, tally: Tally) -> Softmax:
 
 @gluon.jit
 def _scores(products: gl.tensor, lens: Lens, first_key: gl.tensor, C: HopperConstants) -> Scores:
-    return to_scores(products, lens, first_key, gl.arange(0, C.KEYS, gl.SliceLayout(0, products.type.layout)), C)
+    """As the portable kernel's, with the cheapest mask for the usual edge: the causal one, once in every item."""
+    offsets = gl.arange(0, C.KEYS, gl.SliceLayout(0, products.type.layout))
+    scores = to_scores(products, lens, first_key, offsets, C)
+    raw, factor = scores.raw, scores.factor
+    if not is_plain(scores, lens, first_key, C):
+        if factor <= 0:
+            raw, factor = raw * factor, gl.cast(1.0, gl.float32)
+        # A thread's columns differ from constants by `offsets & 6`. Moving that to the other side of the comparison
+        # saves a register for each column.
+        fixed, shift = (offsets & ~6)[None, :], first_key + (offsets & 6)[None, :]
+        if first_key < lens.common.start:
+            raw = gl.where(fixed >= lens.band.start[:, None] - shift, raw, -INF)
+        raw = gl.where(fixed < lens.band.stop[:, None] - shift, raw, -INF)
+    return Scores(raw, factor)
 
 
 @gluon.jit
