@@ -6,6 +6,7 @@ import pytest
 import torch
 
 HAS_GPU = torch.cuda.is_available()
+HAS_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0) and not torch.version.hip
 DEVICE = "cuda" if HAS_GPU else "cpu"
 #: The interpreter computes bfloat16 wrongly, so it gets float16.
 HALF = torch.bfloat16 if HAS_GPU else torch.float16

@@ -3,9 +3,12 @@
 import math
 from itertools import accumulate
 
+import pytest
 import torch
 
 import surefoot as sf
+from surefoot.attention.hopper.tiles import hopper_obstacle
+from surefoot.devices import GPUS
 from tests.attention import reference
 from tests.support import DEVICE, HALF, ints
 
@@ -71,6 +74,10 @@ class Scenario:
             out[rows], lse[rows] = reference.attention(self.q[rows], *self.keys_and_values(request), **self.options)
         return out, lse
 
+    def skip_unless_covered(self, backend):
+        if backend == "hopper" and (reason := hopper_obstacle(self.spec(), GPUS["h100"])):
+            pytest.skip(reason)
+
     def run(self, backend, **extra):
         return sf.paged_attention(self.q, self.cache, self.batch, backend=backend, **self.options, **extra)
 
@@ -82,6 +89,7 @@ class Scenario:
             reference.assert_lse_close(lse, expected_lse)
 
     def check(self, backend):
+        self.skip_unless_covered(backend)
         self.assert_matches(*self.run(backend, return_lse=True))
         if backend == "torch":  # without an LSE it takes another path
             self.assert_matches(self.run(backend))

@@ -5,7 +5,7 @@ import torch
 
 import surefoot as sf
 from tests.attention.scenario import Scenario
-from tests.support import DEVICE, HALF, floats, ints
+from tests.support import DEVICE, HALF, HAS_HOPPER, floats, ints
 
 
 @pytest.fixture
@@ -119,11 +119,11 @@ def test_dense_kv_has_one_page_per_request(case):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("hopper", "no Hopper kernels"), ("flash", "one of auto, hopper, triton")]
+    ("name", "message"), [("hopper", "true float32" if HAS_HOPPER else "needs an sm90 GPU"), ("flash", "one of auto, hopper, triton")]
 )
-def test_a_backend_that_cannot_serve_is_not_swapped(case, name, message):
+def test_a_backend_that_cannot_serve_is_not_swapped(name, message):
     with pytest.raises(sf.InputError, match=message):
-        case.run(name)
+        Scenario([(1, 5)], dtype=torch.float32).run(name)
 
 
 def test_triton_on_the_cpu_needs_the_interpreter_and_no_bfloat16(monkeypatch):

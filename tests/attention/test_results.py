@@ -1,6 +1,7 @@
 """Every backend against the float64 reference."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -64,12 +65,12 @@ def test_gqa_ratios(backend, heads):
     Scenario([(1, 300), (9, 40), (2, 19)], heads=heads).check(backend)
 
 
-@pytest.mark.parametrize("page_size", [1, 7, 256])
+@pytest.mark.parametrize("page_size", [1, 7, 48, 256])
 def test_page_sizes_with_a_first_key_inside_a_page(backend, page_size):
     Scenario(SMALL, page_size=page_size, kv_starts=[5, 0, 300]).check(backend)
 
 
-@pytest.mark.parametrize(("kv_dtype", "dim"), [(torch.float8_e4m3fn, 128), (torch.float8_e5m2, 72)], ids=str)
+@pytest.mark.parametrize(("kv_dtype", "dim"), [(torch.float8_e4m3fn, 128), (torch.float8_e5m2, 72), (torch.float8_e5m2, 64), (torch.float8_e4m3fn, 256)], ids=str)
 @pytest.mark.parametrize("as_tensors", [False, True])
 def test_fp8_cache_gives_the_dequantised_result(backend, kv_dtype, dim, as_tensors):
     scales = (floats([0.25]), floats(0.5)) if as_tensors else (0.25, 0.5)
@@ -187,14 +188,45 @@ def test_a_query_tensor_of_over_2_to_the_31_elements():
     case.assert_matches(out[-64:])
 
 
-@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize(
     "requests",
     [[(1, 100_000)], [(1, 300)] * 300 + [(1, 30_000)], [(1, 2000)] * 40 + [(700, 5000), (64, 20_000), (4, 3000)]],
     ids=["one long", "skewed", "mixed"],
 )
-def test_batches_that_fill_the_gpu(requests):
-    Scenario(requests, heads=(32, 8), dim=128).check("triton")
+def test_batches_that_fill_the_gpu(gpu_backend, requests, dim):
+    Scenario(requests, heads=(32, 8), dim=dim).check(gpu_backend)
+
+
+@pytest.mark.parametrize(
+    ("dim", "kv_dtype"), [(64, None), (128, None), (256, None), (128, torch.float8_e4m3fn)], ids=str
+)
+@pytest.mark.parametrize("hint", [None, 1])
+def test_many_short_items_of_every_shape_give_the_same_bits_every_time(gpu_backend, dim, kv_dtype, hint):
+    """Each worker goes through dozens of items, which are full, partly filled or empty, and start and end anywhere."""
+    requests = [(1 + index * index % 71 * (index % 3 == 0), index * 53 % 400) for index in range(300)]
+    starts = [index % 23 for index in range(300)]
+    case = Scenario(requests, heads=(32, 8), dim=dim, kv_dtype=kv_dtype, kv_starts=starts, window=200)
+    case.batch = replace(case.batch, max_query_len=hint)
+    attention = case.server(gpu_backend)
+    first = attention(case.q, case.cache)
+    case.assert_matches(first)
+    assert all(torch.equal(out, first) for out in [attention(case.q, case.cache) for _ in range(50)])
+
+
+@pytest.mark.parametrize("trend", [0.02, -0.02, 3.0])
+def test_scores_that_keep_rising_or_falling(backend, trend):
+    case = Scenario([(1, 900), (40, 900)])
+    case.q[..., 0] = 8
+    for slots in case.slots:
+        case.cache.k.flatten(0, 1)[slots, :, 0] = (trend * torch.arange(900, device=DEVICE)[:, None]).to(HALF)
+    case.check(backend)
+
+
+def test_out_may_be_q(backend):
+    case = Scenario(MIXED)
+    q = case.q.clone()
+    case.assert_matches(case.server(backend)(q, case.cache, out=q))
 
 
 @pytest.mark.parametrize("table_padding", [0, -1])

@@ -7,7 +7,7 @@ import torch
 
 import surefoot as sf
 from tests.attention.scenario import Scenario
-from tests.support import DEVICE, HALF, HAS_GPU, capture, floats, ints, no_waiting_or_allocating
+from tests.support import DEVICE, HALF, HAS_GPU, HAS_HOPPER, capture, floats, ints, no_waiting_or_allocating
 
 COMPILER = "inductor" if HAS_GPU else "aot_eager"
 
@@ -35,7 +35,7 @@ def test_explain_gives_the_choice_and_why_the_others_lost():
     assert "16 rows" in text
     assert "not torch: backend='triton' was asked for" in text
     assert "not hopper: " in text
-    assert case.server("auto").backend == ("triton" if HAS_GPU else "torch")
+    assert case.server("auto").backend == ("hopper" if HAS_HOPPER else "triton" if HAS_GPU else "torch")
 
 
 def test_the_setting_replaces_auto_but_not_a_named_backend(monkeypatch):
@@ -82,6 +82,14 @@ def test_a_whole_step_compiles_into_opaque_operators(backend):
     ]
 
 
+def test_an_instance_built_in_inference_mode_serves_compiled_code_outside_it(backend):
+    torch.compiler.reset()
+    case = Scenario([(1, 40)])
+    with torch.inference_mode():
+        attention = case.server(backend)
+    case.assert_matches(torch.compile(lambda q: attention(q, case.cache), fullgraph=True, backend=COMPILER)(case.q))
+
+
 def test_a_compiled_call_follows_plans_of_any_size_made_outside_it(backend):
     torch.compiler.reset()
     cases = [Scenario([(1, 40)] * count + [(count + 9, 50)]) for count in (2, 3, 5)]
@@ -92,10 +100,9 @@ def test_a_compiled_call_follows_plans_of_any_size_made_outside_it(backend):
         case.assert_matches(layer(case.q, case.cache))
 
 
-@pytest.mark.gpu
-def test_a_step_neither_waits_nor_allocates():
+def test_a_step_neither_waits_nor_allocates(gpu_backend):
     case = Scenario([(1, 5000), (100, 100)])
-    attention, out, lse = case.server(), torch.empty_like(case.q), torch.empty(101, 4, device=DEVICE)
+    attention, out, lse = case.server(gpu_backend), torch.empty_like(case.q), torch.empty(101, 4, device=DEVICE)
     new, slots, loaded = case.q[:, :2], ints([-1] * 101), sf.stats()
     with no_waiting_or_allocating():
         case.cache.append(new, new, slots)
@@ -105,12 +112,11 @@ def test_a_step_neither_waits_nor_allocates():
     assert sf.stats() == loaded
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("plan_inside", [True, False])
 @pytest.mark.parametrize("hint", [None, 1])
-def test_a_graph_replays_with_new_lengths(plan_inside, hint):
+def test_a_graph_replays_with_new_lengths(gpu_backend, plan_inside, hint):
     case = Scenario([(1, 3000), (1, 900), (1, 50)], padding=200)
-    attention, out, batch = case.server(), torch.empty_like(case.q), with_hint(case.batch, hint)
+    attention, out, batch = case.server(gpu_backend), torch.empty_like(case.q), with_hint(case.batch, hint)
     attention.plan(batch)
     graph = capture(lambda: (plan_inside and attention.plan(batch), attention(case.q, case.cache, out=out)))
     slots = case.slots
@@ -125,10 +131,9 @@ def test_a_graph_replays_with_new_lengths(plan_inside, hint):
         case.assert_matches(out)
 
 
-@pytest.mark.gpu
-def test_a_graph_of_batch_1_survives_batch_512_and_other_allocations():
+def test_a_graph_of_batch_1_survives_batch_512_and_other_allocations(gpu_backend):
     small, large = Scenario([(1, 3000)]), Scenario([(1, 200)] * 512)
-    attention, out = small.server(limits=large.limits()), torch.empty_like(small.q)
+    attention, out = small.server(gpu_backend, limits=large.limits()), torch.empty_like(small.q)
     graph = capture(lambda: (attention.plan(small.batch), attention(small.q, small.cache, out=out)))
     graph.replay()
     first = out.clone()
@@ -141,10 +146,9 @@ def test_a_graph_of_batch_1_survives_batch_512_and_other_allocations():
     assert all((other == 7).all() for other in others)
 
 
-@pytest.mark.gpu
-def test_threads_that_never_touched_cuda_serve_their_own_streams():
+def test_threads_that_never_touched_cuda_serve_their_own_streams(gpu_backend):
     cases = [Scenario([(1, 2000 + 500 * index), (30, 30)]) for index in range(3)]
-    servers, outs = [case.server() for case in cases], [torch.empty_like(case.q) for case in cases]
+    servers, outs = [case.server(gpu_backend) for case in cases], [torch.empty_like(case.q) for case in cases]
     streams = [None, torch.cuda.Stream(), torch.cuda.Stream()]
     torch.cuda.synchronize()
 

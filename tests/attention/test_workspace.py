@@ -86,22 +86,22 @@ def test_the_setting_is_the_default_ceiling(monkeypatch, variable):
         sf.PagedAttention(SPEC, sf.Limits(), device="cpu")
 
 
-def test_every_ceiling_gives_the_right_result():
+def test_every_ceiling_gives_the_right_result(kernel_backend):
     case = Scenario([(1, 1500), (1, 3), (10, 1700), (2, 400)])
     sizes = ceilings(case)
     assert len(sizes) > 3
     for ceiling in sizes:
-        case.assert_matches(*run_guarded(case, limits=case.limits(max_workspace_bytes=ceiling)))
+        case.assert_matches(*run_guarded(case, kernel_backend, limits=case.limits(max_workspace_bytes=ceiling)))
 
 
 @pytest.mark.parametrize("window", [128, 4096])
-def test_a_sink_counts_once_at_every_split_count(window):
+def test_a_sink_counts_once_at_every_split_count(kernel_backend, window):
     sinks = torch.full((4,), math.log(window), device=DEVICE)
     case = Scenario([(1, 4096)], window=window, sinks=sinks)
     case.cache.k.zero_()
     case.cache.v.fill_(1)
     for ceiling in ceilings(case):
-        out, _ = run_guarded(case, limits=case.limits(max_workspace_bytes=ceiling), sinks=sinks)
+        out, _ = run_guarded(case, kernel_backend, limits=case.limits(max_workspace_bytes=ceiling), sinks=sinks)
         assert (out == 0.5).all()
 
 
@@ -114,8 +114,9 @@ def test_a_buffer_of_exactly_the_queried_size_serves_528_decodes(backend):
         case.server(backend, workspace=torch.empty(needed - 1, dtype=torch.uint8, device=DEVICE))
 
 
-@pytest.mark.parametrize("backend", [pytest.param("triton", marks=pytest.mark.gpu), "torch"])
 def test_the_queried_size_covers_16384_requests_with_an_lse(backend):
+    if backend == "triton" and not HAS_GPU:
+        pytest.skip("too many for the interpreter")
     case = Scenario([(1, 3)], heads=(64, 8))
     expected_out, expected_lse = case.expected()
     case.requests, case.q = case.requests * 16384, case.q.repeat(16384, 1, 1)
@@ -127,10 +128,10 @@ def test_the_queried_size_covers_16384_requests_with_an_lse(backend):
     reference.assert_lse_close(lse, expected_lse.expand_as(lse))
 
 
-def test_the_batch_with_the_most_tiles_fits():
+def test_the_batch_with_the_most_tiles_fits(kernel_backend):
     # 65 tokens are two rows more than a prefill tile; 9 are the fewest that count as prefill.
     case = Scenario([(65, 65), (9, 9), (65, 65), (9, 9)])
-    case.assert_matches(*run_guarded(case))
+    case.assert_matches(*run_guarded(case, kernel_backend))
 
 
 @pytest.mark.parametrize("seed", range(6))

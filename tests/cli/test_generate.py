@@ -57,9 +57,11 @@ def test_an_error_is_its_message_alone(surefoot, arguments, message):
     assert message in err
 
 
-def test_a_model_with_attention_of_its_own_is_refused(surefoot, tmp_path):
-    config = transformers.GPTJConfig(vocab_size=10, n_embd=16, n_layer=1, n_head=2, rotary_dim=4)
-    transformers.GPTJForCausalLM(config).save_pretrained(tmp_path)
+@pytest.mark.hub
+def test_a_model_that_goes_around_the_attention_interface_is_refused(surefoot, tmp_path):
+    transformers.AutoTokenizer.from_pretrained(PYTHIA[1]).save_pretrained(tmp_path)
+    config = transformers.RwkvConfig(vocab_size=50304, hidden_size=16, num_hidden_layers=2)
+    transformers.RwkvForCausalLM(config).save_pretrained(tmp_path)
     status, _, err = surefoot("generate", "a", "--model", tmp_path / "config.json")
     assert status == 1
     assert "does not use Transformers' attention interface" in err
@@ -93,3 +95,36 @@ def test_a_file_that_cannot_be_read_right_is_refused(tmp_path, content, message)
     (tmp_path / "file").write_bytes(content)
     with pytest.raises(sf.InputError, match=message):
         prompts.read_prompts(tmp_path / "file")
+
+
+@pytest.mark.parametrize("path", ["./no-folder", "/no/folder/config.json"])
+def test_a_mistyped_path_is_not_taken_for_a_model_id(surefoot, path):
+    status, _, err = surefoot("generate", "Hello", "--model", path)
+    assert status != 0
+    assert "no such file or folder" in err
+
+
+def save_pythia(folder, auto=transformers.AutoModelForCausalLM, **generation):
+    model = auto.from_pretrained(PYTHIA[1])
+    for name, value in generation.items():
+        setattr(model.generation_config, name, value)
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(PYTHIA[1]).save_pretrained(folder)
+    return "--model", folder, *PYTHIA[2:]
+
+
+@pytest.mark.hub
+def test_a_checkpoint_with_missing_weights_is_refused(surefoot, tmp_path):
+    status, out, err = surefoot("generate", "Hello", *save_pythia(tmp_path, transformers.AutoModel))
+    assert status != 0
+    assert not out
+    assert "lack 1 of a language model's weights" in err
+
+
+@pytest.mark.hub
+def test_a_model_s_stop_strings_end_the_answer(surefoot, tmp_path):
+    whole = surefoot("generate", "Once upon a time", *PYTHIA)[1]
+    word = whole.split()[1]
+    status, out, _ = surefoot("generate", "Once upon a time", *save_pythia(tmp_path, stop_strings=[word]))
+    assert (status, out) == (0, whole[: whole.index(word)] + word + "\n")
+    assert out != whole

@@ -86,10 +86,19 @@ def test_chunked_attention_is_served_until_it_differs_from_a_window():
         ours(**left_padded(PROMPTS[:1]))
 
 
-@pytest.mark.parametrize("family", ["bloom", "mpt"])
+@pytest.mark.parametrize("family", ["bloom", "mpt", "xglm"])
 def test_a_model_with_attention_of_its_own_is_refused(family):
     with pytest.raises(sf.InputError, match="computes with its attention mask itself"):
         miniature_pair(family)[1](**left_padded(PROMPTS), use_cache=False)
+
+
+def test_a_compiled_forward_pass_runs_with_gradients_on_but_its_backward_pass_is_refused():
+    stock, ours = miniature_pair("llama")
+    inputs = left_padded(PROMPTS[:1])
+    logits = torch.compile(ours, backend="aot_eager")(**inputs).logits
+    assert_same_states(logits, stock(**inputs).logits, inputs["attention_mask"])
+    with pytest.raises(sf.InputError, match="no backward pass"):
+        logits.sum().backward()
 
 
 def test_training_is_refused():

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import surefoot as sf
+from surefoot.attention.hopper.variants import hopper_variants
 from surefoot.attention.tiles import choose_tilings, shared_bytes
 from surefoot.attention.variants import attention_variants, merge_variant
 from surefoot.devices import GPUS
@@ -46,6 +47,16 @@ def test_decode_and_prefill_stay_within_the_bound_that_chose_their_tiles(gpu, sp
     variants = attention_variants(spec, tilings, gpu)
     for variant, tiling in zip((variants.decode, variants.prefill), tilings, strict=True):
         assert compiled_shared_bytes(variant, gpu) <= shared_bytes(tiling, spec, gpu), variant.describe()
+
+
+@pytest.mark.parametrize("kv_dtype", [None, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+def test_the_hopper_kernels(head_dim, kv_dtype):
+    options = {"page_size": None, "dtype": torch.float16, "softcap": 30, "alibi": True} if head_dim == 64 else {}
+    spec = sf.AttentionSpec(q_heads=28, kv_heads=4, head_dim=head_dim, kv_dtype=kv_dtype, **options)
+    variants = hopper_variants(spec, GPUS["h100"])
+    for variant in (variants.decode, variants.prefill):
+        assert compiled_shared_bytes(variant, GPUS["h100"]) > 0
 
 
 @on_each_target

@@ -38,7 +38,8 @@ class PagedAttention:
         self._engine = engine_for(spec, limits, self.device, self._choice)
         self.backend, self.workspace_bytes = self._choice.name, self._engine.workspace_bytes
         if workspace is None:
-            workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self.device)
+            with torch.inference_mode(False):  # or a compiled call outside that mode could not write to it
+                workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self.device)
         self._workspace = _checked_workspace(workspace, self.workspace_bytes, self.device)
         self._wanted_q = spec.q_heads, spec.head_dim, spec.dtype, self.device
         self._wanted_k = spec.kv_heads, spec.head_dim, spec.cache_dtype, self.device

@@ -28,6 +28,8 @@ class TorchBackend:
         # PyTorch could take any layout, but then code would break on reaching a GPU.
         for name, tensor in {"q": call.q, "cache.k": call.k.stored, "cache.v": call.v.stored, "out": call.out}.items():
             require_aligned(name, tensor)
+        if call.out.untyped_storage().data_ptr() == call.q.untyped_storage().data_ptr():  # out may be q itself
+            call = call._replace(q=call.q.clone())
         call.out.zero_()
         if call.lse is not None:
             call.lse.fill_(-math.inf)

@@ -1,6 +1,7 @@
 """Hands a declared variant to Triton's compiler. Run as a program, it is the worker that `compiler` starts."""
 
 import importlib
+import os
 import pickle
 import sys
 from pathlib import Path
@@ -46,6 +47,9 @@ def _target(arch: str) -> GPUTarget:
 
 
 def _build(variant: Variant, arch: str) -> Binary:
+    if arch == "sm90":
+        # Triton 3.9 would use its CUDA 13 ptxas, which spills registers in the attention loops. It ships 12 as well.
+        os.environ.setdefault("TRITON_PTXAS_BLACKWELL_PATH", triton.knobs.nvidia.ptxas.path)
     kernel = compile_here(variant, arch)
     metadata = kernel.metadata
     toolchain = {"triton": triton.__version__}

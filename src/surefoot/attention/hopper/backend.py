@@ -16,7 +16,7 @@ from surefoot.attention.workspace import Layout
 from surefoot.devices import Gpu
 from surefoot.runtime.cuda_launch import encode_tensor_map
 
-_DECODERS = 0.4  # the share of the SMs that begin on a mixed batch's decodes: about what it takes to saturate memory
+_DECODERS = 0.33  # the share of the SMs that begin on a mixed batch's decodes: about what it takes to saturate memory
 _REMEMBERED_MAPS = 1024  # two for each layer
 _NOWHERE = 256  # an aligned address that is never read
 

@@ -31,7 +31,9 @@ class Shape:
     hold_q: bool = False
     turns: bool = False
     lazy: bool = True
-    late: bool = True
+    ahead: bool = True
+    late: bool = False
+    pin: bool = True
     warm_keys: int = 128
     programs: int = 1  # resident on one SM
 
@@ -56,19 +58,19 @@ class Shapes(NamedTuple):
     wide: Shape  # for any other
 
 
-_STREAMING = Costs(item=32, merge=48, saturation=0.6)
+_STREAMING = Costs(item=32, merge=48, saturation=0.9)
 _MULTIPLYING = Costs(item=96, merge=384, saturation=1.0)
 _ONE, _TWO, _THREE = Registers(216, 40), Registers(232, 40), Registers(160, 32)
 
 # By head dim and the bytes of a cached element. Measured on an H100 80GB HBM3 with the cases of `surefoot bench`.
 _SHAPES = {
     (64, 2): Shapes(
-        Shape(1, 128, 3, _ONE, _STREAMING, q_stages=2, hold_q=True),
-        Shape(3, 128, 4, _THREE, _MULTIPLYING, q_stages=2, turns=True),
+        Shape(1, 128, 2, _ONE, _STREAMING, q_stages=2, hold_q=True),
+        Shape(3, 128, 4, _THREE, _MULTIPLYING, q_stages=2, late=True, turns=True),
     ),
     (128, 2): Shapes(
         Shape(1, 128, 2, _ONE, _STREAMING, q_stages=2),
-        Shape(2, 128, 3, _TWO, _MULTIPLYING, hold_q=True),
+        Shape(2, 128, 3, _TWO, _MULTIPLYING, late=True, hold_q=True),
     ),
     (256, 2): Shapes(
         Shape(1, 64, 2, Registers(256, 64), _STREAMING),

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,6 +57,8 @@ def attention_forward(
     _refuse_unsupported(dropout, options)
     mask = _mask_for(module, query, key, attention_mask, options)
     rows, heads, tokens, head_dim = query.shape
+    if head_dim % 8:
+        raise InputError(f"The model's head dim is {head_dim}, and Surefoot takes multiples of 8. {ADVICE}")
     if key.dtype != query.dtype or value.dtype != query.dtype:  # under autocast, rotary embedding widens q and k
         query, key = query.to(value.dtype), key.to(value.dtype)
     q = query.transpose(1, 2).reshape(rows * tokens, heads, head_dim)
@@ -81,8 +83,8 @@ def attention_forward(
             sinks=sinks is not None,
         )
         out = _planned(mask, spec, q.device)(aligned(q), cache, scale=scaling, sinks=sinks)
-        if torch.is_grad_enabled():
-            out = _NoBackward.apply(out, query, key, value)  # type: ignore[no-untyped-call, unused-ignore]
+    if torch.is_grad_enabled():
+        out = _NoBackward.apply(out, query, key, value)  # type: ignore[no-untyped-call, unused-ignore]
     return out.view(rows, tokens, heads, head_dim), None
 
 
@@ -141,8 +143,18 @@ class _NoBackward(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, out: Tensor, *inputs: Tensor) -> Tensor:
-        return out.view_as(out)
+        context.save_for_backward(*inputs)
+        return out.clone()
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> NoReturn:
-        raise InputError(f"Surefoot's attention has no backward pass. {ADVICE}")
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *(_refuse_gradient(gradient, source) for source in context.saved_tensors)
+
+
+@torch.library.custom_op("surefoot::refuse_gradient", mutates_args=())
+def _refuse_gradient(gradient: Tensor, source: Tensor) -> Tensor:
+    """An operator, so that torch.compile can trace the backward pass, and only running it fails."""
+    raise InputError(f"Surefoot's attention has no backward pass. {ADVICE}")
+
+
+_refuse_gradient.register_fake(lambda gradient, source: torch.empty_like(source))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import StoppingCriteriaList, StopStringCriteria
 
 from surefoot.errors import InputError, SurefootError
 from surefoot.integrations.transformers.attention import recording_backends
@@ -60,9 +61,13 @@ def generate(
     *,
     max_new_tokens: int,
     graphs: bool = True,
+    tokenizer: Any = None,
     on_token: Callable[[int, int], None] | None = None,
 ) -> Generation:
-    """Continue a batch of tokenised prompts. ``on_token`` gets the prompt's index and each token as it is drawn."""
+    """Continue a batch of tokenised prompts. ``on_token`` gets the prompt's index and each token as it is drawn.
+
+    ``tokenizer`` is needed if the model has stop strings.
+    """
     parameters = sampling.resolved(model.generation_config)
     max_new_tokens = _within_context(model, max(map(len, prompts)), max_new_tokens)
     tokens, mask = _pad_left(prompts, model.device)
@@ -101,6 +106,7 @@ def generate(
         return Generation(outputs, seconds, "+".join(sorted(backends)), sampler.backend, stepper.graphed)
 
     # Transformers supplies the model's stop tokens and its other logits processors, such as a repetition penalty.
+    strings = model.generation_config.stop_strings
     generation: Generation = model.generate(
         tokens,
         attention_mask=mask,
@@ -111,6 +117,9 @@ def generate(
         num_return_sequences=1,
         use_cache=False,  # the stepper has its own
         pad_token_id=0,
+        token_healing=False,  # it would rewrite the prompts
+        stop_strings=None,
+        stopping_criteria=StoppingCriteriaList([StopStringCriteria(tokenizer, strings)] if strings else []),
     )
     return generation
 

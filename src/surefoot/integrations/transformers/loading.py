@@ -19,17 +19,22 @@ def load(name: str, device: torch.device, dtype: torch.dtype | None = None) -> L
     """``name`` is a Hugging Face id, a folder or its config.json. By default a GPU keeps the model's dtype."""
     register()
     path = Path(name).expanduser()
+    if not path.exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1 or name.endswith(".json")):
+        raise InputError(f"The model {name!r} cannot be loaded: there is no such file or folder.")
     source = str(path.parent if path.is_file() else path) if path.exists() else name
     try:
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)
         if config.is_encoder_decoder:
             raise ValueError("it is an encoder-decoder model, and only decoder-only ones are supported")
-        model = AutoModelForCausalLM.from_pretrained(
+        model, report = AutoModelForCausalLM.from_pretrained(
             source,
             attn_implementation=NAME,
             dtype=dtype or (torch.float32 if device.type == "cpu" else "auto"),
             trust_remote_code=False,
+            output_loading_info=True,
         )
+        if missing := sorted(report["missing_keys"]):
+            raise ValueError(f"its files lack {len(missing)} of a language model's weights, such as {missing[0]}")
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     except Exception as error:  # Transformers, the hub and the weight readers share no error type
         if isinstance(error, KeyError) and error.args == (NAME,):

@@ -16,8 +16,13 @@ from surefoot.errors import InputError
 MaskFunction = Callable[..., Any]
 
 ADVICE = "Load the model with another attn_implementation."
+_USED_AS_TENSOR = f"This model computes with its attention mask itself, so Surefoot cannot serve it. {ADVICE}"
 _SLIDING = masking_utils.sliding_window_causal_mask_function(1)
 _WINDOW_OVERLAY = masking_utils.sliding_window_overlay(1)
+
+
+class _UsedAsTensorError(InputError, AttributeError):
+    """Also an AttributeError, so that code which only probes a mask with hasattr goes on."""
 
 
 class Mask:
@@ -40,6 +45,11 @@ class Mask:
 
     def to(self, *_: object, **__: object) -> "Mask":
         return self
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        raise _UsedAsTensorError(_USED_AS_TENSOR)
 
     def __getitem__(self, index: object) -> NoReturn:
         _refuse_use_as_tensor()
@@ -127,4 +137,4 @@ def _require(condition: Tensor, message: str) -> None:
 
 
 def _refuse_use_as_tensor() -> NoReturn:
-    raise InputError(f"This model computes with its attention mask itself, so Surefoot cannot serve it. {ADVICE}")
+    raise InputError(_USED_AS_TENSOR)

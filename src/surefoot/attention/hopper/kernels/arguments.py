@@ -35,7 +35,9 @@ class HopperConstants(NamedTuple):
     HOLD_Q: bool  # in registers, which frees its stage at once
     TURNS: bool  # consumers start their products in rotation
     LAZY: bool
+    AHEAD: bool
     LATE: bool
+    PIN: bool
     CONSUMER_REGISTERS: int
     PRODUCER_REGISTERS: int
     WIDENER_REGISTERS: int

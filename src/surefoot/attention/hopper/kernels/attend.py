@@ -16,6 +16,7 @@ from surefoot.attention.hopper.kernels.arguments import CONSUMER_ROWS, HopperCon
 from surefoot.attention.hopper.kernels.consume import Feeds, consume
 from surefoot.attention.hopper.kernels.items import new_item_pipe
 from surefoot.attention.hopper.kernels.pipes import Pipe, new_barriers, new_matrices, new_pipe
+from surefoot.attention.hopper.kernels.results import Destination
 from surefoot.attention.hopper.kernels.schedule import SCHEDULER_WARPS, schedule
 from surefoot.attention.hopper.kernels.stream import stream
 from surefoot.attention.hopper.kernels.widen import widen
@@ -84,7 +85,7 @@ def _play(ROLE: gl.constexpr, pipes: gl.tuple, arguments: gl.tuple, C: HopperCon
     maps, q, k, v, table, scoring, visibility, out, lse, extent, work, queues = arguments
     FROM_END: gl.constexpr = _roles(C.ROWS, C.FP8_STAGES) - ROLE
     if ROLE < C.ROWS // _ROWS:
-        consume(feeds, k, v, table, scoring, visibility, out, lse, extent, work, ROLE, C)
+        consume(feeds, k, v, table, visibility, Destination(out, lse, extent, work, scoring), ROLE, C)
     elif FROM_END == 4:
         widen(feeds.items, stored_k, stored_v, feeds.k, feeds.v, C)
     elif FROM_END == 3:

@@ -78,8 +78,8 @@ def acquire(pipe: Pipe, n: gl.tensor) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def receive(pipe: Pipe, n: gl.tensor) -> None:
-    mbarrier.wait(pipe.full.index(stage_of(pipe, n)), _phase_of(pipe, n))
+def receive(pipe: Pipe, n: gl.tensor, really: gl.tensor = True) -> None:
+    mbarrier.wait(pipe.full.index(stage_of(pipe, n)), _phase_of(pipe, n), pred=really)
 
 
 @gluon.jit

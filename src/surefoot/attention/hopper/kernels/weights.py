@@ -5,11 +5,12 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from surefoot.attention.hopper.kernels.arguments import HopperConstants
+from surefoot.attention.hopper.kernels.arguments import CONSUMER_ROWS, HopperConstants
 from surefoot.attention.kernels.scores import Lens, Scores, is_plain, to_scores
 from surefoot.attention.kernels.softmax import FLOOR, Softmax
 from surefoot.runtime.kernels.common import INF
 
+_ROWS = gl.constexpr(CONSUMER_ROWS)
 #: A row keeps its peak until a score passes it by this much, so weights reach 4. A key that dominates still gets
 #: exactly 1, which rounds without error.
 _SLACK = gl.constexpr(2.0)
@@ -40,21 +41,27 @@ def accumulator_layout(columns: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.jit
-def first_weights(
-    products: gl.tensor, lens: Lens, first_key: gl.tensor, C: HopperConstants
-) -> tuple[gl.tensor, Tally]:
-    scores = _scores(products, lens, first_key, C)
-    peak = gl.maximum(_highest(scores), FLOOR)
-    weights = gl.exp2(scores.raw * scores.factor - peak[:, None])
-    return weights, Tally(gl.sum(_stranded(weights), 1), peak)
+def no_sum(C: HopperConstants) -> gl.tensor:
+    return gl.zeros([_ROWS, C.DIMS], gl.float32, accumulator_layout(C.DIMS))
+
+
+@gluon.jit
+def no_weights(C: HopperConstants) -> gl.tensor:
+    return gl.zeros([_ROWS, C.KEYS], gl.int32, accumulator_layout(C.KEYS))
+
+
+@gluon.jit
+def empty_tally(C: HopperConstants) -> Tally:
+    peak = gl.full([_ROWS], FLOOR, gl.float32, gl.SliceLayout(1, accumulator_layout(C.KEYS)))
+    return Tally(gl.sum(_stranded(no_weights(C).to(gl.float32)), 1), peak)
 
 
 @gluon.jit
 def next_weights(
-    products: gl.tensor, tally: Tally, lens: Lens, first_key: gl.tensor, C: HopperConstants
+    products: gl.tensor, tally: Tally, lens: Lens, first_key: gl.tensor, PLAIN: gl.constexpr, C: HopperConstants
 ) -> tuple[gl.tensor, Tally, gl.tensor]:
     """Also returns the factor by which what was summed before must decay."""
-    scores = _scores(products, lens, first_key, C)
+    scores = _scores(products, lens, first_key, PLAIN, C)
     highest = _highest(scores)
     if C.LAZY:
         peak = gl.where(highest > tally.peak + _SLACK, highest, tally.peak)
@@ -62,7 +69,8 @@ def next_weights(
         peak = gl.maximum(highest, tally.peak)
     weights, decay = gl.exp2(scores.raw * scores.factor - peak[:, None]), gl.exp2(tally.peak - peak)
     totals = tally.totals * _by_row(decay, tally.totals)[:, None] + gl.sum(_stranded(weights), 1)
-    gl.inline_asm_elementwise(_PIN, "=f,=f,=f,=f,f,f,f,f", [totals], gl.float32, False, 4)
+    if C.PIN:
+        gl.inline_asm_elementwise(_PIN, "=f,=f,=f,=f,f,f,f,f", [totals], gl.float32, False, 4)
     return weights, Tally(totals, peak), decay
 
 
@@ -82,7 +90,6 @@ def pack(weights: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """Rounds to 16 bits, and keeps each pair in its even element.
 
     Carried round a loop as 16-bit values, the pairs would be split and joined again, which costs as much as rounding.
-    It is marked impure to keep it after the wait for the last product, whose weights still hold their registers.
     """
     ROUND: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $3, $2;" if dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $3, $2;"
     return gl.inline_asm_elementwise(ROUND, "=r,=r,f,f", [weights], gl.int32, False, 2)
@@ -100,12 +107,12 @@ def as_softmax(weighted: gl.tensor, tally: Tally) -> Softmax:
 
 
 @gluon.jit
-def _scores(products: gl.tensor, lens: Lens, first_key: gl.tensor, C: HopperConstants) -> Scores:
+def _scores(products: gl.tensor, lens: Lens, first_key: gl.tensor, PLAIN: gl.constexpr, C: HopperConstants) -> Scores:
     """As the portable kernel's, with the cheapest mask for the usual edge: the causal one, once in every item."""
     offsets = gl.arange(0, C.KEYS, gl.SliceLayout(0, products.type.layout))
     scores = to_scores(products, lens, first_key, offsets, C)
     raw, factor = scores.raw, scores.factor
-    if not is_plain(scores, lens, first_key, C):
+    if not PLAIN and not is_plain(scores, lens, first_key, C):
         if factor <= 0:
             raw, factor = raw * factor, gl.cast(1.0, gl.float32)
         # A thread's columns differ from constants by `offsets & 6`. Moving that to the other side of the comparison
