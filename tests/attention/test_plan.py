@@ -40,7 +40,7 @@ def plan(requests, sms=132, vectors=None):
         return [Tile(*words[work.tiles // 4 + 12 * record :][:12].tolist()) for record in records]
 
     for lane, recipe in enumerate(recipes):
-        items, splits = words[work.counts // 4 + 5 * lane :][:2].tolist()
+        items, splits = words[work.counts // 4 + 6 * lane :][:2].tolist()
         listed = [(tile, index - tile.item) for index, tile in enumerate(entries(work.items, lane, items))]
         yield Lane(listed, entries(work.splits, lane, splits), recipe)
 

@@ -119,7 +119,8 @@ def test_dense_kv_has_one_page_per_request(case):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("hopper", "true float32" if HAS_HOPPER else "needs an sm90 GPU"), ("flash", "one of auto, hopper, triton")]
+    ("name", "message"),
+    [("hopper", "true float32" if HAS_HOPPER else "needs an sm90 GPU"), ("flash", "one of auto, hopper, triton")],
 )
 def test_a_backend_that_cannot_serve_is_not_swapped(name, message):
     with pytest.raises(sf.InputError, match=message):

@@ -70,7 +70,11 @@ def test_page_sizes_with_a_first_key_inside_a_page(backend, page_size):
     Scenario(SMALL, page_size=page_size, kv_starts=[5, 0, 300]).check(backend)
 
 
-@pytest.mark.parametrize(("kv_dtype", "dim"), [(torch.float8_e4m3fn, 128), (torch.float8_e5m2, 72), (torch.float8_e5m2, 64), (torch.float8_e4m3fn, 256)], ids=str)
+@pytest.mark.parametrize(
+    ("kv_dtype", "dim"),
+    [(torch.float8_e4m3fn, 128), (torch.float8_e5m2, 72), (torch.float8_e5m2, 64), (torch.float8_e4m3fn, 256)],
+    ids=str,
+)
 @pytest.mark.parametrize("as_tensors", [False, True])
 def test_fp8_cache_gives_the_dequantised_result(backend, kv_dtype, dim, as_tensors):
     scales = (floats([0.25]), floats(0.5)) if as_tensors else (0.25, 0.5)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from surefoot.bench import attention_contenders, report, sampling_contenders, workloads
+from surefoot.bench import attention_contenders, chart, report, sampling_contenders, workloads
 from surefoot.bench.attention_case import AttentionCase
 from surefoot.bench.runner import Result, Timing
 from surefoot.bench.sampling_case import SamplingCase
@@ -47,3 +47,22 @@ def test_the_report_gives_times_rates_and_ratios(capsys):
     assert "a 100.0 2.90 TB/s 12.0 125.0 (1.25x) failed" in out
     assert "b 100.0 450 TFLOP/s" in out
     assert next(report.problems(results)) == "a, pytorch: wrong"
+
+
+def test_the_sweep_runs_only_when_named_and_uses_vllm_s_layout():
+    assert not any(case.group == "sweep" for case in workloads.select(["*"]))
+    (workload,) = workloads.select(["sweep-3x128"])
+    case = AttentionCase(workload, DEVICE, layers=1)
+    assert case.k[0].stride() == (8 * 16 * 256, 256, 16 * 256, 1)
+    assert case.v[0].data_ptr() - case.k[0].data_ptr() == 256
+    assert case.check(attention_contenders.surefoot(case))[1]
+
+
+def test_the_chart_names_every_case_and_each_rival_that_ran(tmp_path):
+    pytest.importorskip("matplotlib")
+    timings = {"surefoot": Timing(us=100.0), "fa3": Timing(us=125.0), "pytorch": Timing(problem="wrong")}
+    results = [Result("first", "", 1, 1, timings), Result("second", "", 1, 1, {"surefoot": Timing(problem="wrong")})]
+    chart.draw(results, tmp_path / "chart.svg", "H100")
+    text = (tmp_path / "chart.svg").read_text(encoding="utf-8")
+    assert all(words in text for words in ("first  (100.0 µs)", "second  (failed)", "fa3", "H100"))
+    assert "pytorch" not in text

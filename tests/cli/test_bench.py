@@ -31,3 +31,17 @@ def test_it_times_and_checks_each_contender(surefoot):
     for result in results:
         assert list(result["timings"]) == ["surefoot", "pytorch"]
         assert all(timing["us"] > 0 and timing["problem"] is None for timing in result["timings"].values())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["chart.txt"], "must end in .svg"),
+        (["nowhere/chart.svg"], "folder that exists"),
+        (["chart.svg", "--rival", "none"], "none was chosen"),
+    ],
+)
+def test_a_chart_that_could_not_be_drawn_is_refused_before_the_run(surefoot, arguments, message):
+    status, _, err = surefoot("bench", "--plot", *arguments)
+    assert status == 1
+    assert message in err

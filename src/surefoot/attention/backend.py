@@ -1,6 +1,7 @@
 """What a backend is given, and what it must do."""
 
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 
@@ -8,7 +9,8 @@ from surefoot.attention.batch import Batch
 from surefoot.attention.layouts import Scaled
 
 
-class Call(NamedTuple):
+@dataclass(slots=True)
+class Call:
     """One layer's arguments. Their shapes, types and devices have been checked against the spec."""
 
     q: torch.Tensor

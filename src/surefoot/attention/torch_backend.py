@@ -1,6 +1,7 @@
 """Attention in PyTorch, for any device. It waits for the lengths, gathers each request's keys, and allocates."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -29,7 +30,7 @@ class TorchBackend:
         for name, tensor in {"q": call.q, "cache.k": call.k.stored, "cache.v": call.v.stored, "out": call.out}.items():
             require_aligned(name, tensor)
         if call.out.untyped_storage().data_ptr() == call.q.untyped_storage().data_ptr():  # out may be q itself
-            call = call._replace(q=call.q.clone())
+            call = replace(call, q=call.q.clone())
         call.out.zero_()
         if call.lse is not None:
             call.lse.fill_(-math.inf)

@@ -7,7 +7,7 @@ import torch
 from surefoot.attention.backend import Call
 from surefoot.attention.batch import Batch
 from surefoot.attention.kernels import arguments as args
-from surefoot.attention.layouts import address_of, lse_of, pool_of, rows_of, table_of
+from surefoot.attention.layouts import Scaled, address_of, lse_of, pool_of, rows_of, table_of
 from surefoot.attention.spec import AttentionSpec, Limits
 from surefoot.attention.tiles import Tilings, choose_tilings
 from surefoot.attention.variants import AttentionVariants, attention_variants
@@ -15,9 +15,9 @@ from surefoot.attention.workspace import Layout
 from surefoot.devices import Gpu, gpu_of
 from surefoot.runtime.loader import load
 
-Arguments = tuple[float, ...]
-Cache = tuple[Arguments, Arguments, torch.Size]  # the two pools, and the shape of each
+Arguments = tuple[object, ...]
 
+_REMEMBERED_CACHES = 1024  # a model has one for each layer
 _FINISH_PROGRAMS_PER_SM = 2
 _DECODE_ONLY, _PREFILL_ONLY, _BOTH_LANES = args.Crew(1, 0, 0), args.Crew(0, 1, 0), args.Crew(1, 1, 0)
 
@@ -33,6 +33,7 @@ class TritonBackend:
         self._softcap = spec.softcap or 0.0
         self._visibility = args.Visibility(int(spec.causal), min(spec.window or args.LONGEST, args.LONGEST))
         self._longest_decode = layout.decode_rows // spec.group
+        self._caches: dict[Arguments, Arguments] = {}
         self._placed = functools.lru_cache(maxsize=64)(functools.partial(layout.place, tilings=self._tilings))
 
     def _choose(self, gpu: Gpu) -> tuple[Tilings, AttentionVariants]:
@@ -53,23 +54,34 @@ class TritonBackend:
         self._plan((2, 1), requests, self._visibility, *self._placed(workspace.data_ptr()))
 
     def attend(self, workspace: torch.Tensor, batch: Batch, call: Call) -> None:
-        q, k, v, out, lse, scale, sinks, slopes = call
-        tokens, hint = q.shape[0], batch.max_query_len
-        scoring = scale, self._softcap, address_of(sinks), address_of(slopes)
-        keys, values, shape = pool_of("cache.k", k), pool_of("cache.v", v), k.stored.shape
-        inputs = rows_of("q", q) + keys + values + table_of(batch.block_table, shape) + scoring + self._visibility
-        extent = tokens, self._spec.kv_heads
-        results = rows_of("out", out) + lse_of(lse) + extent + self._placed(workspace.data_ptr()).work
+        q, k, v = call.q, call.k, call.v
+        (keys, k_scale, k_tensor), (values, v_scale, v_tensor) = k, v
+        tokens, hint, shape = q.shape[0], batch.max_query_len, keys.shape
+
+        scales = k_scale, v_scale, k_tensor is None or k_tensor.data_ptr(), v_tensor is None or v_tensor.data_ptr()
+        identity = keys.data_ptr(), values.data_ptr(), keys.stride(), values.stride(), shape, scales
+        if (cache := self._caches.get(identity)) is None:
+            if len(self._caches) >= _REMEMBERED_CACHES:
+                self._caches.clear()
+            cache = self._caches[identity] = self._cache_arguments(k, v)
+
+        scoring = call.scale, self._softcap, address_of(call.sinks), address_of(call.slopes)
+        inputs = cache + (rows_of("q", q) + table_of(batch.block_table, shape) + scoring + self._visibility)
+        work = self._placed(workspace.data_ptr()).work
+        results = rows_of("out", call.out) + lse_of(call.lse) + (tokens, self._spec.kv_heads) + work
         decodes_only = tokens <= self._longest_decode or (hint is not None and hint <= self._longest_decode)
-        self._launch((keys, values, shape), inputs, results, decodes_only)
+        self._launch(inputs + results, decodes_only)
         self._finish(self._finish_grid, results)
 
-    def _launch(self, cache: Cache, inputs: Arguments, results: Arguments, decodes_only: bool) -> None:
+    def _cache_arguments(self, k: Scaled, v: Scaled) -> Arguments:
+        return pool_of("cache.k", k) + pool_of("cache.v", v)
+
+    def _launch(self, arguments: Arguments, decodes_only: bool) -> None:
         if decodes_only:
-            self._decode(self._decode_grid, inputs, results, _BOTH_LANES)
+            self._decode(self._decode_grid, arguments, _BOTH_LANES)
         else:
-            self._prefill(self._prefill_grid, inputs, results, _PREFILL_ONLY)
-            self._decode(self._decode_grid, inputs, results, _DECODE_ONLY)
+            self._prefill(self._prefill_grid, arguments, _PREFILL_ONLY)
+            self._decode(self._decode_grid, arguments, _DECODE_ONLY)
 
     def describe(self) -> list[str]:
         names = f"decode (query length up to {self._longest_decode})", "prefill"

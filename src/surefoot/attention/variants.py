@@ -23,7 +23,7 @@ _TABLE = args.Table(_INTS, stride(), I32, I32, I32)
 _SCORING = args.Scoring(F32, F32, _FLOATS, _FLOATS)
 _WORK = args.Work(_RECORDS, _RECORDS, _RECORDS, _RECORDS, _RECORDS, pointer(torch.float32, 16), _FLOATS)
 _CREW = args.Crew(I32, I32, I32)
-_RECIPE = args.Recipe(_INTS, _INTS, I32, I32, I32, I32, I32, I32, F32, F32, F32)
+_RECIPE = args.Recipe(_INTS, _INTS, _INTS, _INTS, _INTS, I32, I32, I32, I32, I32, I32, I32, F32, F32, F32)
 
 
 class AttentionVariants(NamedTuple):
@@ -79,7 +79,7 @@ def _attend(spec: AttentionSpec, tiling: Tiling, tilings: Tilings, gpu: Gpu) -> 
         WARM_KEYS=tiling.warm_keys if gpu.has_pdl else 0,
         PDL=gpu.has_pdl,
     )
-    parameters = (rows, pool, pool, _TABLE, _SCORING, _VISIBILITY, rows, _LSE, _EXTENT, _WORK, _CREW)
+    parameters = (pool, pool, rows, _TABLE, _SCORING, _VISIBILITY, rows, _LSE, _EXTENT, _WORK, _CREW)
     return Variant(f"{_KERNELS}.attend", "attend", parameters, constants, tiling.warps, tiling.stages)
 
 

@@ -16,6 +16,7 @@ from surefoot.runtime.variant import ceil_div
 ALIGNMENT = 16
 _REGION_ALIGNMENT = 128  # a cache line
 _MOST_ROWS = LONGEST // 2  # of q, by token and head: a ticket for each fits in 32 bits
+_L2_BYTES = 16 << 20  # for keys: the H100 has 50 MB, but each of its halves keeps its own copy
 # Room for partial results, in full tiles for each SM. With more items than this, whole tiles balance well enough.
 _DECODE_PIECES, _PREFILL_PIECES = 4, 3
 
@@ -59,6 +60,9 @@ class Layout:
             "partial_out": vectors * self.spec.head_dim,
             "partial_lse": vectors,
             "tile_ends": 2 * self.max_requests,
+            "tile_blocks": 2 * tiles,
+            "tile_rows": 2 * tiles,
+            "tile_places": 2 * tiles,
             "class_sizes": 2 * CLASSES,
         }
         return {name: ceil_div(4 * count, _REGION_ALIGNMENT) * _REGION_ALIGNMENT for name, count in words.items()}
@@ -68,15 +72,19 @@ class Layout:
         return sum(self.regions().values())
 
     def place(self, address: int, tilings: Tilings) -> Placed:
-        *work, tile_ends, class_sizes, _ = accumulate(self.regions().values(), initial=address)
+        regions = self.regions()
+        starts = dict(zip(regions, accumulate(regions.values(), initial=address), strict=False))
+        key_bytes = 2 * self.spec.head_dim * self.spec.cache_dtype.itemsize
 
         def recipe(lane: int, room: Room, tiling: Tiling) -> Recipe:
-            scratch = tile_ends + 4 * lane * self.max_requests, class_sizes + 4 * lane * CLASSES
+            scratch = (starts[name] + lane * regions[name] // 2 for name in Recipe._fields if name in regions)
             bounds = room.tiles, lane * self.decode.vectors, room.vectors
+            shape = tiling.rows, tiling.keys, self.sms * tiling.programs, _L2_BYTES // (key_bytes * tiling.keys)
             costs = tiling.costs.item / tiling.keys, tiling.costs.merge / tiling.keys, tiling.costs.saturation
-            return Recipe(*scratch, *bounds, tiling.rows, tiling.keys, self.sms * tiling.programs, *costs)
+            return Recipe(*scratch, *bounds, *shape, *costs)
 
-        return Placed(Work(*work), recipe(0, self.decode, tilings.decode), recipe(1, self.prefill, tilings.prefill))
+        work = Work(*(starts[name] for name in Work._fields))
+        return Placed(work, recipe(0, self.decode, tilings.decode), recipe(1, self.prefill, tilings.prefill))
 
 
 class Ceiling(NamedTuple):

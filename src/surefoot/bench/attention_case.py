@@ -40,7 +40,11 @@ class AttentionCase:
         self.q = random(self.edges[-1], self.q_heads)
         self.out = torch.empty_like(self.q)
         pool = (len(self.pages), workload.page_size, self.kv_heads)
-        self.k, self.v = ([random(*pool).to(workload.kv_dtype) for _ in range(self.layers)] for _ in "kv")
+        if workload.like_vllm:  # [pages, kv_heads, page_size, 2 * head_dim], K then V
+            both = [random(len(self.pages), self.kv_heads, workload.page_size, 2) for _ in range(self.layers)]
+            self.k, self.v = ([layer.transpose(1, 2)[..., half, :] for layer in both] for half in (0, 1))
+        else:
+            self.k, self.v = ([random(*pool).to(workload.kv_dtype) for _ in range(self.layers)] for _ in "kv")
         self._rows, self._expected = self._reference()
 
     def reset(self) -> None:

@@ -20,6 +20,12 @@ _FLASHINFER_WORKSPACE_BYTES = 394 << 20  # vLLM's default
 
 
 def surefoot(case: AttentionCase) -> Layer:
+    attention, _ = surefoot_planned(case)
+    caches = [KVCache(k, v) for k, v in zip(case.k, case.v, strict=True)]
+    return lambda layer: attention(case.q, caches[layer], out=case.out)
+
+
+def surefoot_planned(case: AttentionCase) -> tuple[PagedAttention, Batch]:
     workload = case.workload
     spec = AttentionSpec(
         q_heads=case.q_heads,
@@ -29,11 +35,12 @@ def surefoot(case: AttentionCase) -> Layer:
         kv_dtype=workload.kv_dtype,
         window=workload.window,
     )
-    limits = Limits(max_requests=max(256, len(case.lengths)), max_tokens=max(8192, len(case.q)))
+    requests, tokens = (2048, 32768) if workload.like_vllm else (256, 8192)
+    limits = Limits(max_requests=max(requests, len(case.lengths)), max_tokens=max(tokens, len(case.q)))
     attention = PagedAttention(spec, limits, device=case.q.device)
-    attention.plan(Batch(case.cu_seqlens_q, case.seq_lens, case.block_table, max_query_len=case.max_query_len))
-    caches = [KVCache(k, v) for k, v in zip(case.k, case.v, strict=True)]
-    return lambda layer: attention(case.q, caches[layer], out=case.out)
+    batch = Batch(case.cu_seqlens_q, case.seq_lens, case.block_table, max_query_len=case.max_query_len)
+    attention.plan(batch)
+    return attention, batch
 
 
 def pytorch(case: AttentionCase) -> Layer:

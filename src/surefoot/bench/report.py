@@ -32,13 +32,13 @@ def problems(results: Sequence[Result]) -> Iterator[str]:
 def _table(results: list[Result]) -> Table:
     rivals = [name for name in dict.fromkeys(name for result in results for name in result.timings) if name != OURS]
     table = Table("case", box=box.SIMPLE_HEAD, show_edge=False)
-    for heading in (OURS, "rate", "host", *rivals):
+    for heading in (OURS, "rate", "plan", "host", *rivals):
         table.add_column(heading, justify="right")
     for result in results:
         ours = result.timings[OURS]
-        host = "" if ours.host_us is None else f"{ours.host_us:.1f}"
-        table.add_row(result.case, _time(ours), _rate(result), host, *(_beside(result, name) for name in rivals))
-    table.add_row("geometric mean", "", "", "", *(_mean_ratio(results, name) for name in rivals))
+        plan, host = ("" if time is None else f"{time:.1f}" for time in (result.plan_us, ours.host_us))
+        table.add_row(result.case, _time(ours), _rate(result), plan, host, *(_beside(result, name) for name in rivals))
+    table.add_row("geometric mean", "", "", "", "", *(_mean_ratio(results, name) for name in rivals))
     return table
 
 
@@ -55,7 +55,7 @@ def _rate(result: Result) -> str:
     return f"{result.bytes_moved / time / 1e6:.2f} TB/s"
 
 
-def _ratio(result: Result, rival: str) -> float | None:
+def speed_up(result: Result, rival: str) -> float | None:
     ours, theirs = result.timings[OURS].us, result.timings.get(rival, Timing()).us
     return theirs / ours if ours and theirs else None
 
@@ -63,10 +63,10 @@ def _ratio(result: Result, rival: str) -> float | None:
 def _beside(result: Result, rival: str) -> str:
     if rival not in result.timings:
         return ""
-    ratio = _ratio(result, rival)
+    ratio = speed_up(result, rival)
     return _time(result.timings[rival]) + (f" ({ratio:.2f}x)" if ratio else "")
 
 
 def _mean_ratio(results: list[Result], rival: str) -> str:
-    ratios = [ratio for result in results if (ratio := _ratio(result, rival))]
+    ratios = [ratio for result in results if (ratio := speed_up(result, rival))]
     return f"{statistics.geometric_mean(ratios):.2f}x" if ratios else ""

@@ -15,6 +15,7 @@ from surefoot.bench.workloads import AttentionWorkload, Workload
 from surefoot.errors import InputError
 
 OURS = "surefoot"
+_PLANS = 16  # in the graph that times them
 _PACKAGES = {"fa3": "vllm", "vllm": "vllm", "flashinfer": "flashinfer", "pytorch": "torch"}  # by a name's first word
 
 
@@ -33,6 +34,7 @@ class Result:
     bytes_moved: int
     flops: int
     timings: dict[str, Timing]
+    plan_us: float | None = None  # Surefoot's, once a step
 
 
 def select_rivals(patterns: Sequence[str]) -> list[str]:
@@ -71,4 +73,11 @@ def run(workload: Workload, rivals: Sequence[str], repeats: int) -> Result:
     for name, time in timing.graph_times(graphs, case.layers, repeats, case.reset).items():
         timings[name].us = time
         timings[name].host_us = timing.host_time(contenders[name], case.layers, case.reset)
-    return Result(workload.name, workload.group, workload.bytes_moved, workload.flops, timings)
+    plan_us = _plan_time(case, repeats) if isinstance(case, AttentionCase) and OURS in graphs else None
+    return Result(workload.name, workload.group, workload.bytes_moved, workload.flops, timings, plan_us)
+
+
+def _plan_time(case: AttentionCase, repeats: int) -> float:
+    attention, batch = attention_contenders.surefoot_planned(case)
+    graph = timing.capture(lambda _: attention.plan(batch), _PLANS)
+    return timing.graph_times({OURS: graph}, _PLANS, repeats, case.reset)[OURS]

@@ -5,10 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from importlib import resources
+from itertools import product
 
 import torch
 
 from surefoot.errors import InputError
+
+_SWEEP_BATCHES = (1, 3, 8, 17, 32, 70, 128, 256, 512)
+_SWEEP_CONTEXTS = (128, 512, 2048, 8192, 32768, 131072)
+_SWEEP_MOST_KEYS = 2_300_000  # 9 GB for each layer
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,7 @@ class AttentionWorkload:
     window: int | None = None
     kv_dtype: torch.dtype = torch.bfloat16
     page_size: int = 16
+    like_vllm: bool = False  # its cache layout, and limits far above the batch
 
     @property
     def lengths(self) -> list[tuple[int, int]]:
@@ -87,8 +93,17 @@ def standard() -> list[Workload]:
     return [*attention, *sampling]
 
 
+def sweep() -> list[Workload]:
+    """Decode steps of every size, as a server would run them."""
+    return [
+        AttentionWorkload(f"sweep-{batch}x{context}", "sweep", (32, 8, 128), ((batch, 1, context),), like_vllm=True)
+        for batch, context in product(_SWEEP_BATCHES, _SWEEP_CONTEXTS)
+        if batch * context <= _SWEEP_MOST_KEYS
+    ]
+
+
 def select(patterns: Sequence[str]) -> list[Workload]:
-    cases = standard()
+    cases = standard() + (sweep() if any(pattern.startswith("sweep") for pattern in patterns) else [])
 
     def matches(case: Workload, pattern: str) -> bool:
         return fnmatchcase(case.name, pattern) or case.group == pattern

@@ -59,7 +59,13 @@ def generate(
     for first in range(0, len(texts), _BATCH):
         batch = slice(first, first + _BATCH)
         run = generation.generate(
-            network, encoded[batch], sampling, max_new_tokens=max_new_tokens, graphs=graphs, tokenizer=tokenizer, on_token=stream
+            network,
+            encoded[batch],
+            sampling,
+            max_new_tokens=max_new_tokens,
+            graphs=graphs,
+            tokenizer=tokenizer,
+            on_token=stream,
         )
         runs.append(run)
         for text, token_ids in zip(texts[batch], run.token_ids, strict=True):

@@ -56,21 +56,24 @@ class CudaKernel:
             1, 1, 1, 32 * binary.warps, 1, 1, binary.shared_bytes, None, overlap, int(variant.constants.PDL)
         )
         self._current = ctypes.c_void_p()
-        self._config_address, self._current_address = ctypes.byref(self._config), ctypes.byref(self._current)
+        self._get_context, self._current_address = self._driver.cuCtxGetCurrent, ctypes.byref(self._current)
+        self._context_handle = self._context.value
+        launch = self._driver.cuLaunchKernelEx
+        self._launch = functools.partial(launch, ctypes.byref(self._config), self._function, self._table, None)
         self._lock = threading.Lock()
 
     def __call__(self, grid: Grid, *arguments: tuple[Any, ...]) -> None:
-        driver, config = self._driver, self._config
+        config = self._config
         with self._lock:
             self._pack(self._buffer, 0, *sum(arguments, ()))
             config.grid_x, config.grid_y = grid
             config.stream = torch._C._cuda_getCurrentRawStream(self._device)
-            driver.cuCtxGetCurrent(self._current_address)
-            if self._current.value == self._context.value:
-                status = driver.cuLaunchKernelEx(self._config_address, self._function, self._table, None)
+            self._get_context(self._current_address)
+            if self._current.value == self._context_handle:
+                status = self._launch()
             else:  # another device is current, or this thread has not used CUDA yet
                 with _entered(self._context):
-                    status = driver.cuLaunchKernelEx(self._config_address, self._function, self._table, None)
+                    status = self._launch()
         if status:
             _check(status, f"Launching {self._name}")
 

@@ -1,6 +1,5 @@
 """One launch serves both lanes, so that a mixed batch's decodes run beside its prefill."""
 
-import functools
 from dataclasses import replace
 
 import torch
@@ -8,16 +7,16 @@ import torch
 from surefoot.attention.hopper.tiles import choose_shapes
 from surefoot.attention.hopper.variants import box_of, hopper_variants
 from surefoot.attention.kernels.arguments import Crew, Pool
+from surefoot.attention.layouts import Scaled, pool_of
 from surefoot.attention.spec import AttentionSpec, Limits
 from surefoot.attention.tiles import Tilings, choose_tilings
-from surefoot.attention.triton_backend import Arguments, Cache, TritonBackend
+from surefoot.attention.triton_backend import Arguments, TritonBackend
 from surefoot.attention.variants import AttentionVariants
 from surefoot.attention.workspace import Layout
 from surefoot.devices import Gpu
 from surefoot.runtime.cuda_launch import encode_tensor_map
 
 _DECODERS = 0.33  # the share of the SMs that begin on a mixed batch's decodes: about what it takes to saturate memory
-_REMEMBERED_MAPS = 1024  # two for each layer
 _NOWHERE = 256  # an aligned address that is never read
 
 
@@ -25,26 +24,26 @@ class HopperBackend(TritonBackend):
     def __init__(self, spec: AttentionSpec, limits: Limits, layout: Layout, device: torch.device) -> None:
         super().__init__(spec, limits, layout, device)
         self._crew = Crew(1, 1, round(_DECODERS * layout.sms))
-        self._map = functools.lru_cache(_REMEMBERED_MAPS)(self._encode)
 
     def _choose(self, gpu: Gpu) -> tuple[Tilings, AttentionVariants]:
         narrow, wide = (shape.tiling for shape in choose_shapes(self._spec))
         decode = replace(narrow, rows=choose_tilings(self._spec, gpu).decode.rows)  # the workspace is sized for those
         return Tilings(decode, wide), hopper_variants(self._spec, gpu)
 
-    def _launch(self, cache: Cache, inputs: Arguments, results: Arguments, decodes_only: bool) -> None:
-        keys, values, shape = cache
-        maps = self._map(keys, shape), self._map(values, shape)
-        if decodes_only:
-            self._decode(self._decode_grid, maps, inputs, results, self._crew)
-        else:
-            self._prefill(self._prefill_grid, maps, inputs, results, self._crew)
+    def _cache_arguments(self, k: Scaled, v: Scaled) -> Arguments:
+        pools = Pool(*pool_of("cache.k", k)), Pool(*pool_of("cache.v", v))
+        return (*(self._tensor_map(pool, k.stored.shape) for pool in pools), *pools[0], *pools[1])
 
-    def _encode(self, pool: Arguments, shape: torch.Size) -> bytes:
-        cache, (pages, page_size, heads, head_dim) = Pool(*pool), shape
-        address = cache.base
+    def _launch(self, arguments: Arguments, decodes_only: bool) -> None:
+        if decodes_only:
+            self._decode(self._decode_grid, arguments, self._crew)
+        else:
+            self._prefill(self._prefill_grid, arguments, self._crew)
+
+    def _tensor_map(self, pool: Pool, shape: torch.Size) -> bytes:
+        address, (pages, page_size, heads, head_dim) = pool.base, shape
         if not pages or not page_size:  # no item will have keys, but the kernel still copies zeros from outside
             address, pages, page_size = _NOWHERE, 1, 1
-        extent, strides = (pages, heads, page_size, head_dim), (cache.page_stride, cache.head_stride, cache.slot_stride)
+        extent, strides = (pages, heads, page_size, head_dim), (pool.page_stride, pool.head_stride, pool.slot_stride)
         itemsize = self._spec.cache_dtype.itemsize
         return encode_tensor_map(self._device.index, address, itemsize, extent, strides, box_of(self._spec))

@@ -30,10 +30,7 @@ class Shape:
     q_stages: int = 1
     hold_q: bool = False
     turns: bool = False
-    lazy: bool = True
-    ahead: bool = True
-    late: bool = False
-    pin: bool = True
+    overlaps: bool = True
     warm_keys: int = 128
     programs: int = 1  # resident on one SM
 
@@ -65,12 +62,12 @@ _ONE, _TWO, _THREE = Registers(216, 40), Registers(232, 40), Registers(160, 32)
 # By head dim and the bytes of a cached element. Measured on an H100 80GB HBM3 with the cases of `surefoot bench`.
 _SHAPES = {
     (64, 2): Shapes(
-        Shape(1, 128, 2, _ONE, _STREAMING, q_stages=2, hold_q=True),
-        Shape(3, 128, 4, _THREE, _MULTIPLYING, q_stages=2, late=True, turns=True),
+        Shape(1, 64, 2, _ONE, _STREAMING, q_stages=2, hold_q=True, programs=2),
+        Shape(3, 128, 4, _THREE, _MULTIPLYING, q_stages=2, turns=True, overlaps=False),
     ),
     (128, 2): Shapes(
         Shape(1, 128, 2, _ONE, _STREAMING, q_stages=2),
-        Shape(2, 128, 3, _TWO, _MULTIPLYING, late=True, hold_q=True),
+        Shape(2, 128, 2, _TWO, _MULTIPLYING, hold_q=True),
     ),
     (256, 2): Shapes(
         Shape(1, 64, 2, Registers(256, 64), _STREAMING),

@@ -10,7 +10,7 @@ Float = Any
 #: No request has more keys or packed query rows, so two of them can be added in 32 bits. As a window it hides nothing.
 LONGEST = 1 << 30
 #: int32 fields in the records of a work list.
-COUNTS_FIELDS, TILE_FIELDS = 5, 12
+COUNTS_FIELDS, TILE_FIELDS = 6, 12
 #: The plan sorts a lane's items into this many classes of length.
 CLASSES = 256
 
@@ -95,6 +95,9 @@ class Recipe(NamedTuple):
     """How to plan a lane. Costs count the time of one block of keys when every worker is busy."""
 
     tile_ends: Pointer  # scratch: running total of tiles, by request
+    tile_blocks: Pointer  # scratch, like the next two: by tile, and so quicker to read than the tiles' records
+    tile_rows: Pointer
+    tile_places: Pointer  # within its class
     class_sizes: Pointer  # scratch: items, by class
     max_tiles: Int
     first_vector: Int  # the lane's room for partial results
@@ -102,6 +105,7 @@ class Recipe(NamedTuple):
     rows: Int
     keys: Int
     workers: Int
+    cached_blocks: Int  # that the L2 can be counted on to keep
     item_cost: Float  # of starting and finishing an item
     merge_cost: Float
     saturation: Float  # the share of the workers that can use the whole GPU

@@ -18,16 +18,16 @@ from surefoot.attention.kernels.arguments import (
 from surefoot.attention.kernels.packing import load_rows, store_item, unpack
 from surefoot.attention.kernels.paging import load_block, locate, look_up_pages, scale_of, warm_up
 from surefoot.attention.kernels.scores import Lens, hide_unseen, is_plain, lens_of, to_scores
-from surefoot.attention.kernels.softmax import Softmax, empty_softmax, fold_keys, fold_sinks, normalise
+from surefoot.attention.kernels.softmax import Softmax, empty_softmax, fold_keys, fold_sinks, log2_sum_of, normalised
 from surefoot.attention.kernels.tickets import NO_TICKET, Item, first_ticket, load_item, next_ticket, open_queues
 from surefoot.runtime.kernels.common import follow_previous_kernel
 
 
 @triton.jit
 def attend(
-    q: Rows,
     k: Pool,
     v: Pool,
+    q: Rows,
     table: Table,
     scoring: Scoring,
     visibility: Visibility,
@@ -47,7 +47,7 @@ def attend(
     if tl.program_id(0) == 0 and ticket == NO_TICKET:  # a kernel must not end before the one it follows
         follow_previous_kernel(C.PDL)
     while ticket != NO_TICKET:
-        item = load_item(work, ticket, table, extent, C)
+        item = load_item(work, queues, ticket, table, extent, C)
         tile = item.tile
         pages = look_up_pages(table, tile, tile.key_start + tl.arange(0, C.KEYS), C, ".cg")
         if C.WARM_KEYS:
@@ -58,8 +58,8 @@ def attend(
         rows = unpack(row, tile, item.kv_head, extent, C)
         lens = lens_of(tile, rows, scale_of(k), scoring, visibility, C)
         state = _sweep_keys(load_rows(q, rows, C), k, v, table, lens, item, pages, C)
-        values, log2_sum = normalise(fold_sinks(state, scoring, rows, item.piece), scale_of(v))
-        store_item(out, lse, work, item, row, rows, values, log2_sum, C)
+        state = fold_sinks(state, scoring, rows, item.piece)
+        store_item(out, lse, work, item, row, rows, normalised(state, scale_of(v)), log2_sum_of(state), C)
         ticket = next_ticket(work, queues, ticket)
 
 
@@ -72,7 +72,7 @@ def _sweep_keys(
     lens: Lens,
     item: Item,
     next_pages: tl.tensor,
-    C: AttendConstants
+    C: AttendConstants,
 ) -> Softmax:
     tile, state = item.tile, empty_softmax(C.ROWS, C.DIMS)
     for first in range(tile.key_start, tile.key_stop, C.KEYS):

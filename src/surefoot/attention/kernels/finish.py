@@ -5,7 +5,7 @@ import triton.language as tl
 
 from surefoot.attention.kernels.arguments import Extent, FinishConstants, Lse, Rows, Work
 from surefoot.attention.kernels.packing import Packed, load_vectors, store_result, unpack
-from surefoot.attention.kernels.softmax import empty_softmax, fold_partials, normalise
+from surefoot.attention.kernels.softmax import empty_softmax, fold_partials, log2_sum_of, normalised
 from surefoot.attention.kernels.worklist import (
     DECODE,
     PREFILL,
@@ -75,8 +75,7 @@ def _merge_splits(
             vectors = vector_of(tile, pieces, kv_head, row)[:, None] + piece
             outputs = load_vectors(work.partial_out + vectors * C.HEAD_DIM, live, C)
             state = fold_partials(state, tl.load(work.partial_lse + vectors, mask=live, other=-INF), outputs)
-        values, log2_sum = normalise(state, 1.0)
-        store_result(out, lse, rows, values, log2_sum, C)
+        store_result(out, lse, rows, normalised(state, 1.0), log2_sum_of(state), C)
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from surefoot.attention.kernels.arguments import Extent, Lse, MergeConstants, Rows
 from surefoot.attention.kernels.packing import Packed, load_rows, store_result
-from surefoot.attention.kernels.softmax import Softmax, empty_softmax, fold_partials, normalise
+from surefoot.attention.kernels.softmax import Softmax, empty_softmax, fold_partials, log2_sum_of, normalised
 from surefoot.runtime.kernels.common import INF, LOG2_E, follow_previous_kernel
 
 
@@ -21,8 +21,7 @@ def merge(
     pair = tl.program_id(0).to(tl.int64) * C.ROWS + tl.arange(0, C.ROWS)
     rows = Packed(pair // extent.heads, pair % extent.heads, pair // extent.heads < extent.tokens)
     state = _fold(_fold(empty_softmax(C.ROWS, C.DIMS), out_a, lse_a, rows, C), out_b, lse_b, rows, C)
-    values, log2_sum = normalise(state, 1.0)
-    store_result(out, lse, rows, values, log2_sum, C)
+    store_result(out, lse, rows, normalised(state, 1.0), log2_sum_of(state), C)
 
 
 @triton.jit

@@ -55,13 +55,13 @@ def load_rows(tensor: Rows, rows: Packed, C: AttendConstants) -> tl.tensor:
 @triton.jit
 def store_result(out: Rows, lse: Lse, rows: Packed, values: tl.tensor, log2_sum: tl.tensor, C: AttendConstants) -> None:
     store_vectors(out.base + rows.token * out.token_stride + rows.head * out.head_stride, values, rows.live, C)
-    store_lse(lse, rows, log2_sum)
+    if is_given(lse.base):
+        store_lse(lse, rows, log2_sum)
 
 
 @triton.jit
 def store_lse(lse: Lse, rows: Packed, log2_sum: tl.tensor) -> None:
-    if is_given(lse.base):
-        tl.store(lse.base + rows.token * lse.token_stride + rows.head, log2_sum * LN_2, mask=rows.live)
+    tl.store(lse.base + rows.token * lse.token_stride + rows.head, log2_sum * LN_2, mask=rows.live)
 
 
 @triton.jit

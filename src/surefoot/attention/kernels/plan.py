@@ -6,15 +6,13 @@ import triton
 import triton.language as tl
 
 from surefoot.attention.kernels.arguments import CLASSES, LONGEST, PlanConstants, Recipe, Requests, Visibility, Work
-from surefoot.attention.kernels.splitting import Census, blocks_of, choose_limit
+from surefoot.attention.kernels.splitting import Census, choose_limit, choose_section
 from surefoot.attention.kernels.worklist import (
     DECODE,
     Counts,
     Pieces,
     Tile,
     entry,
-    load_pieces,
-    load_tile,
     read,
     store_counts,
     store_pieces,
@@ -24,7 +22,6 @@ from surefoot.runtime.kernels.common import is_given, wait_for_previous_kernel
 
 _LONGEST = tl.constexpr(LONGEST)
 _CLASSES = tl.constexpr(CLASSES)
-_PIECES = tl.constexpr(8)  # of each tile, listed at a time
 
 
 class Span(NamedTuple):
@@ -51,15 +48,16 @@ def plan(
 
     tiles, one_each = _count_tiles(batch, lane, recipe, C.BLOCK)
     tl.debug_barrier()
-    counts = Counts(tiles, tiles, tiles, tiles, tokens)
+    counts = Counts(tiles, tiles, tiles, tiles, batch.heads, tokens)
     if tiles > 0:
         census = _write_tiles(batch, visibility, work, lane, recipe, tiles, one_each, C.BLOCK)
         tl.debug_barrier()
-        limit = choose_limit(work, lane, recipe, batch.heads, census)
-        splits, split_rows = _write_pieces(work, lane, recipe, batch.heads, tiles, limit, C.BLOCK)
+        limit = choose_limit(recipe, batch.heads, census)
+        _classify(recipe, tiles, limit, C.BLOCK)
         tl.debug_barrier()
-        items = _write_items(work, lane, recipe, tiles, limit, C.BLOCK)
-        counts = Counts(items, splits, split_rows, tl.cdiv(census.longest, limit), tokens)
+        items, splits, split_rows = _write_items(work, lane, recipe, batch.heads, tiles, limit, C.BLOCK)
+        section = choose_section(recipe, batch.heads, census, limit)
+        counts = Counts(items, splits, split_rows, tl.cdiv(census.longest, limit), section, tokens)
     store_counts(work, lane, counts)
     tl.debug_barrier()
     tl.atomic_xchg(work.claims + lane, 0, sem="release")
@@ -113,13 +111,26 @@ def _write_tiles(
 
         tile = Tile(request, queries.start, position, kv_start, row_start, row_stop, key_start, key_stop)
         store_tile(work, entry(lane, index), tile, live)
-        blocks = tl.where(live, blocks_of(tile, recipe), 0)
+        # At least one, so that a tile with no keys is still an item, and writes its zeros.
+        blocks = tl.where(live, tl.maximum(tl.cdiv(key_stop - key_start, recipe.keys), 1), 0)
+        tl.store(recipe.tile_blocks + index, blocks, mask=live)
+        tl.store(recipe.tile_rows + index, row_stop - row_start, mask=live)
         total, longest = total + blocks, tl.maximum(longest, blocks)
     return Census(tiles, tl.sum(total), tl.max(longest))
 
 
 @triton.jit
-def _write_pieces(
+def _classify(recipe: Recipe, tiles: tl.tensor, limit: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """Begins a counting sort of the items by length: gives each tile's pieces their place within their class."""
+    for first in range(0, tiles, BLOCK):
+        index = first + tl.arange(0, BLOCK)
+        number, _, kind = _cut(recipe, index, tiles, limit)
+        place = tl.atomic_add(recipe.class_sizes + kind, number, mask=index < tiles, sem="relaxed")
+        tl.store(recipe.tile_places + index, place, mask=index < tiles)
+
+
+@triton.jit
+def _write_items(
     work: Work,
     lane: tl.tensor,
     recipe: Recipe,
@@ -127,57 +138,43 @@ def _write_pieces(
     tiles: tl.tensor,
     limit: tl.tensor,
     BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Cuts each tile, and gives it a place within its class. Returns the number of splits, and the most rows in any."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Ends the sort, and lists the splits. Returns the numbers of items and splits, and the most rows in any split."""
+    sizes = read(recipe.class_sizes + tl.arange(0, _CLASSES))
+    class_starts = tl.cumsum(sizes, 0) - sizes
     splits, split_rows, next_vector = tl.zeros([], tl.int32), tl.zeros([], tl.int32), recipe.first_vector
     for first in range(0, tiles, BLOCK):
         index = first + tl.arange(0, BLOCK)
-        live, record = index < tiles, entry(lane, tl.minimum(index, tiles - 1))
-        tile = load_tile(work, record)
-        number = tl.cdiv(blocks_of(tile, recipe), limit)
-        keys = tl.cdiv(blocks_of(tile, recipe), number) * recipe.keys
-        place = tl.atomic_add(recipe.class_sizes + _class_of(keys, limit, recipe), number, mask=live, sem="relaxed")
+        live, record = index < tiles, entry(lane, index)
+        number, keys, kind = _cut(recipe, index, tiles, limit)
+        first_item = tl.load(recipe.tile_places + index, mask=live, other=0) + tl.gather(class_starts, kind, 0)
+        tl.store(work.items + entry(lane, first_item), record, mask=live)
 
-        first_vector = tl.zeros([BLOCK], tl.int32)
-        is_split = live & (number > 1)
-        rows = tl.where(is_split, tile.row_stop - tile.row_start, 0)
-        most_rows = tl.max(rows)
-        if most_rows > 0:
+        first_vector, most = tl.zeros([BLOCK], tl.int32), tl.max(number)
+        if most > 1:
+            is_split = (number > 1).to(tl.int32)
+            rows = tl.load(recipe.tile_rows + index, mask=number > 1, other=0)
             vectors = heads * rows * number
             first_vector = next_vector + tl.cumsum(vectors, 0) - vectors
-            tl.store(work.splits + entry(lane, splits + tl.cumsum(is_split.to(tl.int32), 0) - 1), record, mask=is_split)
+            tl.store(work.splits + entry(lane, splits + tl.cumsum(is_split, 0) - 1), record, mask=number > 1)
+            for piece in tl.range(1, most, loop_unroll_factor=4):
+                tl.store(work.items + entry(lane, first_item + piece), record, mask=piece < number)
             next_vector += tl.sum(vectors)
-            splits += tl.sum(is_split.to(tl.int32))
-            split_rows = tl.maximum(split_rows, most_rows)
-        store_pieces(work, record, Pieces(number, keys, first_vector, place), live)
-    return splits, split_rows
+            splits += tl.sum(is_split)
+            split_rows = tl.maximum(split_rows, tl.max(rows))
+        store_pieces(work, record, Pieces(number, keys, first_vector, first_item), live)
+    return tl.sum(sizes), splits, split_rows
 
 
 @triton.jit
-def _write_items(
-    work: Work, lane: tl.tensor, recipe: Recipe, tiles: tl.tensor, limit: tl.tensor, BLOCK: tl.constexpr
-) -> tl.tensor:
-    """Ends the counting sort. Returns the number of items."""
-    sizes = read(recipe.class_sizes + tl.arange(0, _CLASSES))
-    class_starts = tl.cumsum(sizes, 0) - sizes
-    for first in range(0, tiles, BLOCK):
-        index = first + tl.arange(0, BLOCK)
-        live, record = index < tiles, entry(lane, tl.minimum(index, tiles - 1))
-        pieces = load_pieces(work, record)
-        first_item = pieces.first_item + tl.gather(class_starts, _class_of(pieces.keys, limit, recipe), 0)
-        number = tl.where(live, pieces.number, 0)
-        most = tl.max(number)
-        store_pieces(work, record, Pieces(number, pieces.keys, pieces.first_vector, first_item), live)
-        for listed in range(0, most, _PIECES):
-            for step in tl.static_range(_PIECES):
-                tl.store(work.items + entry(lane, first_item + listed + step), record, mask=listed + step < number)
-    return tl.sum(sizes)
-
-
-@triton.jit
-def _class_of(keys: tl.tensor, limit: tl.tensor, recipe: Recipe) -> tl.tensor:
-    """0 for the longest pieces."""
-    return (limit * recipe.keys - keys) // tl.cdiv(limit * recipe.keys, _CLASSES)
+def _cut(
+    recipe: Recipe, index: tl.tensor, tiles: tl.tensor, limit: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's number of pieces, the keys in each, and their class, which is 0 for the longest."""
+    blocks = tl.load(recipe.tile_blocks + index, mask=index < tiles, other=1)
+    number = tl.cdiv(blocks, limit)
+    length = tl.cdiv(blocks, number)
+    return number, length * recipe.keys, (limit - length) // tl.cdiv(limit, _CLASSES)
 
 
 @triton.jit

@@ -53,10 +53,15 @@ def fold_sinks(state: Softmax, scoring: Scoring, rows: Packed, piece: tl.tensor)
 
 
 @triton.jit
-def normalise(state: Softmax, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The scaled output and the base-2 LSE: zeros and -inf for a row that saw nothing."""
-    factor = tl.where(state.total == 0, 0.0, scale / state.total)
-    return state.weighted * factor[:, None], state.peak + tl.log2(state.total)
+def normalised(state: Softmax, scale: tl.tensor) -> tl.tensor:
+    """The scaled output: zeros for a row that saw nothing."""
+    return state.weighted * tl.where(state.total == 0, 0.0, scale / state.total)[:, None]
+
+
+@triton.jit
+def log2_sum_of(state: Softmax) -> tl.tensor:
+    """The LSE in base 2: -inf for a row that saw nothing."""
+    return state.peak + tl.log2(state.total)
 
 
 @triton.jit

@@ -1,12 +1,11 @@
-"""Chooses how long a piece may be, by estimating the time that the lane would take under each of a few limits."""
+"""The plan's two choices: how long a piece may be, and how many KV heads make a section."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from surefoot.attention.kernels.arguments import Recipe, Work
-from surefoot.attention.kernels.worklist import Tile, entry, load_tile
+from surefoot.attention.kernels.arguments import Recipe
 from surefoot.runtime.kernels.common import INF
 
 _CANDIDATES = tl.constexpr(16)
@@ -23,14 +22,8 @@ class Census(NamedTuple):
 
 
 @triton.jit
-def blocks_of(tile: Tile, recipe: Recipe) -> tl.tensor:
-    """At least one, so that a tile with no keys is still an item, and writes its zeros."""
-    return tl.maximum(tl.cdiv(tile.key_stop - tile.key_start, recipe.keys), 1)
-
-
-@triton.jit
-def choose_limit(work: Work, lane: tl.tensor, recipe: Recipe, heads: tl.tensor, census: Census) -> tl.tensor:
-    """The most blocks in a piece."""
+def choose_limit(recipe: Recipe, heads: tl.tensor, census: Census) -> tl.tensor:
+    """The most blocks in a piece: of a few candidates, the one under which the lane is estimated to end first."""
     limit = census.longest
     shares = census.longest * recipe.workers.to(tl.float32) / (census.blocks * heads)  # in the longest tile
     if (census.longest > 1) & (shares * _FINE_ENOUGH > 1):
@@ -38,26 +31,37 @@ def choose_limit(work: Work, lane: tl.tensor, recipe: Recipe, heads: tl.tensor, 
         candidate = tl.arange(0, _CANDIDATES)
         cuts = tl.maximum(candidate + 1, (shares * candidate * (2 / _CANDIDATES)).to(tl.int32))
         limits = tl.cdiv(census.longest, cuts)
-        times = _estimate(work, lane, recipe, heads, census, limits)
+        times = _estimate(recipe, heads, census, limits)
         limit = tl.max(tl.where(times == tl.min(times), limits, 1))
     return limit
 
 
 @triton.jit
-def _estimate(
-    work: Work, lane: tl.tensor, recipe: Recipe, heads: tl.tensor, census: Census, limits: tl.tensor
-) -> tl.tensor:
+def choose_section(recipe: Recipe, heads: tl.tensor, census: Census, limit: tl.tensor) -> tl.tensor:
+    """Halved while its keys overflow the L2, as long as it has enough work to balance by itself."""
+    section = heads
+    while (
+        (section % 2 == 0)
+        & (census.longest > recipe.cached_blocks // section)
+        & (census.blocks * (section // 2) / recipe.workers > 1.5 * limit)
+    ):
+        section //= 2
+    return section
+
+
+@triton.jit
+def _estimate(recipe: Recipe, heads: tl.tensor, census: Census, limits: tl.tensor) -> tl.tensor:
     """The long items run in waves, and the short ones fill the gaps. Infinite if the partial results would not fit."""
     items = tl.zeros([_CANDIDATES, _BLOCK], tl.float32)
     vectors, long_items, long_blocks = items, items, items
     for first in range(0, census.tiles, _BLOCK):
         index = first + tl.arange(0, _BLOCK)
-        tile = load_tile(work, entry(lane, tl.minimum(index, census.tiles - 1)))
-        blocks = tl.where(index < census.tiles, blocks_of(tile, recipe), 0)[None, :]
+        blocks = tl.load(recipe.tile_blocks + index, mask=index < census.tiles, other=0)[None, :]
+        rows = tl.load(recipe.tile_rows + index, mask=index < census.tiles, other=0)[None, :]
         pieces = tl.cdiv(blocks, limits[:, None]).to(tl.float32)
         is_long = blocks > limits[:, None] // 2
         items += pieces
-        vectors += tl.where(pieces > 1, pieces * (tile.row_stop - tile.row_start)[None, :], 0)
+        vectors += tl.where(pieces > 1, pieces * rows, 0)
         long_items += tl.where(is_long, pieces, 0)
         long_blocks += tl.where(is_long, blocks, 0)
 

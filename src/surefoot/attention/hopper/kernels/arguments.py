@@ -34,10 +34,7 @@ class HopperConstants(NamedTuple):
     Q_STAGES: int
     HOLD_Q: bool  # in registers, which frees its stage at once
     TURNS: bool  # consumers start their products in rotation
-    LAZY: bool
-    AHEAD: bool
-    LATE: bool
-    PIN: bool
+    OVERLAPS: bool  # the exponentials with the product by V. If that is short, better to overlap them with rounding
     CONSUMER_REGISTERS: int
     PRODUCER_REGISTERS: int
     WIDENER_REGISTERS: int

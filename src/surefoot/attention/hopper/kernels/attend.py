@@ -30,9 +30,9 @@ _ROWS = gl.constexpr(CONSUMER_ROWS)
 @gluon.jit
 def attend(
     maps: Maps,
-    q: Rows,
     k: Pool,
     v: Pool,
+    q: Rows,
     table: Table,
     scoring: Scoring,
     visibility: Visibility,
@@ -74,7 +74,14 @@ def attend(
         gl.warp_specialize(
             [(_play, (role, pipes, arguments, C)) for role in (0, 1, 2, 3, 4, 5, 6)[: _roles(C.ROWS, C.FP8_STAGES)]],
             _by_role(C.ROWS, C.FP8_STAGES, 4, 4, SCHEDULER_WARPS, 1),
-            _by_role(C.ROWS, C.FP8_STAGES, C.CONSUMER_REGISTERS, C.WIDENER_REGISTERS, C.PRODUCER_REGISTERS, C.PRODUCER_REGISTERS),
+            _by_role(
+                C.ROWS,
+                C.FP8_STAGES,
+                C.CONSUMER_REGISTERS,
+                C.WIDENER_REGISTERS,
+                C.PRODUCER_REGISTERS,
+                C.PRODUCER_REGISTERS,
+            ),
         )
 
 

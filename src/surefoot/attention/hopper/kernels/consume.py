@@ -15,12 +15,23 @@ from surefoot.attention.hopper.kernels.arguments import CONSUMER_ROWS, HopperCon
 from surefoot.attention.hopper.kernels.compat import barrier
 from surefoot.attention.hopper.kernels.items import Span, span_of, take_item
 from surefoot.attention.hopper.kernels.pipes import BOX, Pipe, box, box_width, matrix, receive, release, stage_of
-from surefoot.attention.hopper.kernels.results import Destination, not_before_now, uniform, write_results
-from surefoot.attention.hopper.kernels.weights import Tally, accumulator_layout, as_operand, as_softmax, decayed, empty_tally, next_weights, no_sum, no_weights, pack
+from surefoot.attention.hopper.kernels.results import Destination, write_results
+from surefoot.attention.hopper.kernels.weights import (
+    accumulator_layout,
+    as_operand,
+    as_softmax,
+    decayed,
+    first_weights,
+    masked_scores,
+    next_peak,
+    next_weights,
+    pack,
+)
 from surefoot.attention.kernels.arguments import Pool, Table, Visibility
 from surefoot.attention.kernels.packing import unpack
 from surefoot.attention.kernels.paging import scale_of, warm_up
 from surefoot.attention.kernels.scores import Lens, lens_of
+from surefoot.attention.kernels.softmax import Softmax
 from surefoot.attention.kernels.tickets import Item
 from surefoot.attention.kernels.worklist import Tile
 from surefoot.runtime.kernels.common import wait_for_previous_kernel
@@ -36,23 +47,11 @@ class Feeds(NamedTuple):
     turns: gl.shared_memory_descriptor  # a barrier for each consumer
 
 
-class Sums(NamedTuple):
-    """An item's softmax so far. Its latest block has weights, which have not yet been multiplied by the values."""
+class Progress(NamedTuple):
+    """What this program has used of its pipes."""
 
-    weights: gl.tensor  # packed
-    weighted: gl.tensor
-    tally: Tally
-
-
-class Sweep(NamedTuple):
-    """What stays the same through an item. Blocks are numbered as their pipes count them."""
-
-    queries: gl.tensor
-    lens: Lens
-    first_key: gl.tensor  # that block 0 would have
-    first: gl.tensor
-    last: gl.tensor
-    run_start: gl.tensor  # the first block since this consumer last sat an item out
+    items: gl.tensor
+    blocks: gl.tensor
 
 
 @gluon.jit
@@ -66,118 +65,76 @@ def consume(
     RANK: gl.constexpr,
     C: HopperConstants,
 ) -> None:
-    """The tensor cores multiply one block's weights by its values while the next block's weights are computed.
-
-    That goes on from one item to the next, so an item's results are written during its successor's first block.
-    """
-    taken, n = gl.to_tensor(0), gl.to_tensor(0)  # items and blocks so far
-    item = take_item(feeds.items, taken)
+    done = Progress(gl.to_tensor(0), gl.to_tensor(0))
+    item = take_item(feeds.items, done.items)
     if RANK == 0 and C.WARM_KEYS:
         warm_up(k, v, table, item, gl.arange(0, C.WARM_KEYS, gl.BlockedLayout([1], [32], [4], [0])), C)
     wait_for_previous_kernel(C.PDL)
     k_scale, v_scale = scale_of(k), scale_of(v)
 
     while item.pieces > 0:
-        if _has_rows(item, RANK):
-            run_start, previous, sums = n, item, Sums(no_weights(C), no_sum(C), empty_tally(C))
-            while _has_rows(item, RANK):
-                item, span = _own_rows(item, RANK), span_of(item.tile, C)
-                row = item.tile.row_start + gl.arange(0, _ROWS, gl.SliceLayout(1, accumulator_layout(C.KEYS)))
-                rows = unpack(row, item.tile, item.kv_head, to.extent, C)
-                lens = lens_of(item.tile, rows, k_scale, to.scoring, visibility, C)
-                queries = _take_queries(feeds.queries, taken, RANK, C)
-                sweep = Sweep(queries, lens, span.origin - item.tile.kv_start, n, n + span.blocks - 1, run_start)
-
-                # The first block takes the general step, and so does any at an edge. The rest take a leaner one.
-                finished, sums = sums.tally, Sums(sums.weights, sums.weighted, empty_tally(C))
-                while n <= sweep.last:
-                    sums = _step(feeds, sweep, n, sums, False, RANK, C)
-                    if not C.HOLD_Q and n == sweep.last:
-                        release(feeds.queries, taken)
-                    if n == sweep.first:
-                        if n > run_start:
-                            write_results(as_softmax(sums.weighted, finished), v_scale, previous, to, C)
-                        sums = Sums(sums.weights, no_sum(C), sums.tally)
-                        if span.origin < span.start:
-                            _clear_strangers(feeds.v, n, not_before_now(span.origin), span, C)
-                    n += 1
-                    stop = _end_of_plain_blocks(sweep, n, C)
-                    while n < stop:
-                        sums = _step(feeds, sweep, n, sums, True, RANK, C)
-                        n += 1
-                if span.stop % BOX != 0:
-                    _clear_strangers(feeds.v, sweep.last, span.stop & -BOX, span, C)
-                previous, taken = item, taken + 1
-                item = take_item(feeds.items, taken)
-            write_results(as_softmax(_drain(feeds, n, run_start, sums, C), sums.tally), v_scale, previous, to, C)
+        own, span = _own_rows(item, RANK), span_of(item.tile, C)
+        tile = own.tile
+        if tile.row_start < tile.row_stop:
+            row = tile.row_start + gl.arange(0, _ROWS, gl.SliceLayout(1, accumulator_layout(C.KEYS)))
+            lens = lens_of(tile, unpack(row, tile, item.kv_head, to.extent, C), k_scale, to.scoring, visibility, C)
+            state = _sweep_keys(feeds, done, span, span.origin - tile.kv_start, lens, RANK, C)
+            write_results(state, v_scale, own, to, C)
         else:
-            blocks = span_of(item.tile, C).blocks
-            _sit_out(feeds, taken, n, blocks, RANK, C)
-            taken, n = taken + 1, n + blocks
-            item = take_item(feeds.items, taken)
+            _sit_out(feeds, done, span, RANK, C)
+        done = Progress(done.items + 1, done.blocks + span.blocks)
+        item = take_item(feeds.items, done.items)
 
 
 @gluon.jit
-def _step(
-    feeds: Feeds, sweep: Sweep, n: gl.tensor, sums: Sums, PLAIN: gl.constexpr, RANK: gl.constexpr, C: HopperConstants
-) -> Sums:
-    """Weighs block n, and adds the block before it to the sum.
-
-    At the start of a run there is none. The second product is then of whatever the stage holds, and is thrown away.
-    """
+def _sweep_keys(
+    feeds: Feeds, done: Progress, span: Span, first_key: gl.tensor, lens: Lens, RANK: gl.constexpr, C: HopperConstants
+) -> Softmax:
+    """The tensor cores multiply one block's weights by its values while the next block's weights are computed."""
     dtype: gl.constexpr = feeds.v.data.dtype
-    if PLAIN:
-        behind = True
-    else:
-        behind = n > sweep.run_start
-    if not PLAIN or not C.AHEAD:
-        receive(feeds.k, n)
-    _await_turn(feeds.turns, n, RANK, C)
     unused = gl.zeros([_ROWS, C.KEYS], gl.float32, accumulator_layout(C.KEYS))
-    scoring = warpgroup_mma(sweep.queries, matrix(feeds.k, n).permute((1, 0)), unused, use_acc=False, is_async=True)
-    receive(feeds.v, n - 1, behind)
-    weighting = warpgroup_mma(as_operand(sums.weights, dtype, C), matrix(feeds.v, n - 1), sums.weighted, is_async=True)
-    _pass_turn(feeds.turns, RANK, C)
-    if C.LATE:
-        release(feeds.k, n - 1, behind)
-        release(feeds.v, n - 2, n - 1 > sweep.run_start)
-        barrier()
+    weighted = gl.zeros([_ROWS, C.DIMS], gl.float32, accumulator_layout(C.DIMS))
+    n, queries = done.blocks, _take_queries(feeds.queries, done.items, RANK, C)
+    receive(feeds.k, n)
+    products = warpgroup_mma(queries, matrix(feeds.k, n).permute((1, 0)), unused, use_acc=False)
+    release(feeds.k, n)
+    weights, tally = first_weights(masked_scores(products, lens, first_key, C))
+    packed = pack(weights, dtype)
+    if span.origin < span.start:
+        _clear_strangers(feeds.v, n, span.origin, span, C)
 
-    products = warpgroup_mma_wait(1, deps=[scoring])
-    if not C.LATE:
-        release(feeds.k, n)
-    first_key = sweep.first_key + (n - sweep.first) * C.KEYS
-    powers, tally, decay = next_weights(products, sums.tally, sweep.lens, first_key, PLAIN, C)
-    if C.AHEAD:
-        receive(feeds.k, gl.minimum(n + 1, sweep.last), C.LATE or n < sweep.last)
+    for block in range(1, span.blocks):
+        receive(feeds.k, n + 1)
+        _await_turn(feeds.turns, n - done.items, RANK, C)
+        scoring = warpgroup_mma(queries, matrix(feeds.k, n + 1).permute((1, 0)), unused, use_acc=False, is_async=True)
+        receive(feeds.v, n)
+        weighting = warpgroup_mma(as_operand(packed, dtype, C), matrix(feeds.v, n), weighted, is_async=True)
+        _pass_turn(feeds.turns, RANK, C)
 
-    weighted, powers = warpgroup_mma_wait(0, deps=[weighting, powers])
-    if not C.LATE:
-        release(feeds.v, n - 1, behind)
-    if not PLAIN:
-        decay = gl.where(n > sweep.first, decay, 1.0)  # the sum is still the previous item's
-    return Sums(pack(powers, dtype), decayed(weighted, decay, C), tally)
+        products = warpgroup_mma_wait(1, deps=[scoring])
+        release(feeds.k, n + 1)
+        scores = masked_scores(products, lens, first_key + block * C.KEYS, C)
+        tally, decay = next_peak(scores, tally)
+        if C.OVERLAPS:
+            powers, tally = next_weights(scores, tally)
+            receive(feeds.v, n)  # never waits, but stops ptxas from lifting the next line above the exponentials
+            weighted, powers = warpgroup_mma_wait(0, deps=[weighting, powers])
+            release(feeds.v, n)
+        else:
+            weighted, decay = warpgroup_mma_wait(0, deps=[weighting, decay])
+            release(feeds.v, n)
+            powers, tally = next_weights(scores, tally)
+        packed, weighted = pack(powers, dtype), decayed(weighted, decay, C)
+        n += 1
 
-
-@gluon.jit
-def _end_of_plain_blocks(sweep: Sweep, n: gl.tensor, C: HopperConstants) -> gl.tensor:
-    """The first block from n on that needs the general step."""
-    common, first_key = sweep.lens.common, sweep.first_key + (n - sweep.first) * C.KEYS
-    plain = (first_key >= common.start) & (sweep.lens.scale > 0)
-    stop = n + gl.where(plain, (common.stop - first_key) // C.KEYS, 0)
-    return uniform(stop if C.HOLD_Q else gl.minimum(stop, sweep.last))
-
-
-@gluon.jit
-def _drain(feeds: Feeds, n: gl.tensor, run_start: gl.tensor, sums: Sums, C: HopperConstants) -> gl.tensor:
-    """Ends a run at block n: adds its last block to the sum."""
-    receive(feeds.v, n - 1)
-    weighted = warpgroup_mma(as_operand(sums.weights, feeds.v.data.dtype, C), matrix(feeds.v, n - 1), sums.weighted)
-    if C.LATE:
-        release(feeds.k, n - 1)
-        release(feeds.v, n - 2, n - 1 > run_start)
-    release(feeds.v, n - 1)
-    return weighted
+    if not C.HOLD_Q:
+        release(feeds.queries, done.items)
+    if span.stop % BOX != 0:
+        _clear_strangers(feeds.v, n, span.stop & -BOX, span, C)
+    receive(feeds.v, n)
+    weighted = warpgroup_mma(as_operand(packed, dtype, C), matrix(feeds.v, n), weighted)
+    release(feeds.v, n)
+    return as_softmax(weighted, tally)
 
 
 @gluon.jit
@@ -212,16 +169,16 @@ def _clear_strangers(values: Pipe, n: gl.tensor, first_slot: gl.tensor, span: Sp
 
 
 @gluon.jit
-def _sit_out(
-    feeds: Feeds, taken: gl.tensor, first: gl.tensor, blocks: gl.tensor, RANK: gl.constexpr, C: HopperConstants
-) -> None:
+def _sit_out(feeds: Feeds, done: Progress, span: Span, RANK: gl.constexpr, C: HopperConstants) -> None:
     """Keep in step with the other consumers through an item that has no rows for this one."""
-    _skip(feeds.queries, taken)
-    for n in range(first, first + blocks):
-        _await_turn(feeds.turns, n, RANK, C)
+    _skip(feeds.queries, done.items)
+    _skip(feeds.k, done.blocks)
+    for n in range(done.blocks, done.blocks + span.blocks - 1):
+        _await_turn(feeds.turns, n - done.items, RANK, C)
         _pass_turn(feeds.turns, RANK, C)
-        _skip(feeds.k, n)
+        _skip(feeds.k, n + 1)
         _skip(feeds.v, n)
+    _skip(feeds.v, done.blocks + span.blocks - 1)
 
 
 @gluon.jit
@@ -242,11 +199,6 @@ def _await_turn(turns: gl.shared_memory_descriptor, round: gl.tensor, RANK: gl.c
 def _pass_turn(turns: gl.shared_memory_descriptor, RANK: gl.constexpr, C: HopperConstants) -> None:
     if C.TURNS:
         mbarrier.arrive(turns.index((RANK + 1) % (C.ROWS // _ROWS)))
-
-
-@gluon.jit
-def _has_rows(item: Item, RANK: gl.constexpr) -> gl.tensor:
-    return (item.pieces > 0) & (item.tile.row_start + RANK * _ROWS < item.tile.row_stop)
 
 
 @gluon.jit

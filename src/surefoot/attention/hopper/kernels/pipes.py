@@ -78,13 +78,13 @@ def acquire(pipe: Pipe, n: gl.tensor) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def receive(pipe: Pipe, n: gl.tensor, really: gl.tensor = True) -> None:
-    mbarrier.wait(pipe.full.index(stage_of(pipe, n)), _phase_of(pipe, n), pred=really)
+def receive(pipe: Pipe, n: gl.tensor) -> None:
+    mbarrier.wait(pipe.full.index(stage_of(pipe, n)), _phase_of(pipe, n))
 
 
 @gluon.jit
-def release(pipe: Pipe, n: gl.tensor, really: gl.tensor = True) -> None:
-    mbarrier.arrive(pipe.empty.index(stage_of(pipe, n)), pred=really)
+def release(pipe: Pipe, n: gl.tensor) -> None:
+    mbarrier.arrive(pipe.empty.index(stage_of(pipe, n)))
 
 
 @gluon.jit

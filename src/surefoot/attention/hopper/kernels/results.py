@@ -8,8 +8,9 @@ from triton.experimental.gluon import language as gl
 from surefoot.attention.hopper.kernels.arguments import HopperConstants
 from surefoot.attention.kernels.arguments import Extent, Lse, Rows, Scoring, Work
 from surefoot.attention.kernels.packing import store_lse, unpack
-from surefoot.attention.kernels.softmax import Softmax, fold_sinks, normalise
+from surefoot.attention.kernels.softmax import Softmax, fold_sinks, log2_sum_of, normalised
 from surefoot.attention.kernels.tickets import Item
+from surefoot.runtime.kernels.common import is_given
 
 
 class Destination(NamedTuple):
@@ -21,33 +22,23 @@ class Destination(NamedTuple):
 
 
 @gluon.jit
-def not_before_now(value: gl.tensor) -> gl.tensor:
-    """Keeps what is computed from ``value`` inside a rare branch. Lifted out of the loop, it would take registers."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], gl.int32, False, 1)
-
-
-@gluon.jit
-def uniform(value: gl.tensor) -> gl.tensor:
-    """Shows ptxas that a warp's threads agree, so that a loop up to ``value`` can use the uniform registers."""
-    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [value], gl.int32, False, 1)
-
-
-@gluon.jit
 def write_results(state: Softmax, v_scale: gl.tensor, item: Item, to: Destination, C: HopperConstants) -> None:
     tile, out, work = item.tile, to.out, to.work
     LAYOUT: gl.constexpr = state.weighted.type.layout
-    row = not_before_now(tile.row_start) + gl.arange(0, state.total.shape[0], gl.SliceLayout(1, LAYOUT))
+    row = tile.row_start + gl.arange(0, state.total.shape[0], gl.SliceLayout(1, LAYOUT))
     rows = unpack(row, tile, item.kv_head, to.extent, C)
-    values, log2_sum = normalise(fold_sinks(state, to.scoring, rows, item.piece), v_scale)
+    state = fold_sinks(state, to.scoring, rows, item.piece)
+    values = normalised(state, v_scale)
     if item.pieces == 1:
         # The four threads that share a row trade elements, so that together they store whole 32-byte sectors.
         rounded = gl.convert_layout(values.to(out.base.dtype.element_ty), gl.DotOperandLayout(0, LAYOUT, 4))
         _store_vectors(out.base + rows.token * out.token_stride + rows.head * out.head_stride, rounded, rows.live)
-        store_lse(to.lse, rows, log2_sum)
+        if is_given(to.lse.base):
+            store_lse(to.lse, rows, log2_sum_of(state))
     else:
         vectors = item.first_vector + (row - tile.row_start) * item.pieces
         _store_vectors(work.partial_out + vectors * C.HEAD_DIM, values, rows.live)
-        gl.store(work.partial_lse + vectors, log2_sum, mask=rows.live)
+        gl.store(work.partial_lse + vectors, log2_sum_of(state), mask=rows.live)
 
 
 @gluon.jit

@@ -32,7 +32,7 @@ def schedule(
     """It claims an item only when ``wanted`` says that the last is nearly loaded: claiming early would unbalance."""
     ticket, n = first_ticket(queues), gl.to_tensor(0)
     while ticket != NO_TICKET:
-        item = load_item(work, ticket, table, extent, C)
+        item = load_item(work, queues, ticket, table, extent, C)
         send_item(items, n, item)
         follow_previous_kernel(C.PDL)
         _fetch_queries(queries, n, q, item, extent, C)
@@ -47,7 +47,7 @@ def schedule(
 @gluon.jit
 def _fetch_queries(queries: Pipe, n: gl.tensor, q: Rows, item: Item, extent: Extent, C: HopperConstants) -> None:
     """A gather, since packed rows are no box of q. Boxes with no live row keep what they held: it reaches no result."""
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [SCHEDULER_WARPS, 1], [1, 0])
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [SCHEDULER_WARPS, 1], [1, 0])
     WIDTH: gl.constexpr = box_width(C.DIMS, queries.data.dtype)
     dims = gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
     full = acquire(queries, n)

@@ -5,29 +5,16 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from surefoot.attention.hopper.kernels.arguments import CONSUMER_ROWS, HopperConstants
+from surefoot.attention.hopper.kernels.arguments import HopperConstants
 from surefoot.attention.kernels.scores import Lens, Scores, is_plain, to_scores
 from surefoot.attention.kernels.softmax import FLOOR, Softmax
 from surefoot.runtime.kernels.common import INF
 
-_ROWS = gl.constexpr(CONSUMER_ROWS)
 #: A row keeps its peak until a score passes it by this much, so weights reach 4. A key that dominates still gets
 #: exactly 1, which rounds without error.
 _SLACK = gl.constexpr(2.0)
 #: The columns of a row that its four threads hold side by side. Reducing to these needs no shuffle.
 _STRANDS = gl.constexpr(8)
-
-# Left alone, ptxas may sink the exponentials below the next wait, and so lose their overlap with the tensor cores. This
-# needs their sums, has a side effect as far as ptxas can tell, and never fires: sums are not negative.
-_PIN = gl.constexpr("""{
-    .reg .f32 a, b;
-    .reg .pred negative;
-    add.f32 a, $4, $5;
-    add.f32 b, $6, $7;
-    neg.f32 b, b;
-    setp.lt.f32 negative, a, b;
-    @negative nanosleep.u32 0;
-}""")
 
 
 class Tally(NamedTuple):
@@ -41,37 +28,25 @@ def accumulator_layout(columns: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.jit
-def no_sum(C: HopperConstants) -> gl.tensor:
-    return gl.zeros([_ROWS, C.DIMS], gl.float32, accumulator_layout(C.DIMS))
+def first_weights(scores: Scores) -> tuple[gl.tensor, Tally]:
+    peak = gl.maximum(_highest(scores), FLOOR)
+    weights = gl.exp2(scores.raw * scores.factor - peak[:, None])
+    return weights, Tally(gl.sum(_stranded(weights), 1), peak)
 
 
 @gluon.jit
-def no_weights(C: HopperConstants) -> gl.tensor:
-    return gl.zeros([_ROWS, C.KEYS], gl.int32, accumulator_layout(C.KEYS))
-
-
-@gluon.jit
-def empty_tally(C: HopperConstants) -> Tally:
-    peak = gl.full([_ROWS], FLOOR, gl.float32, gl.SliceLayout(1, accumulator_layout(C.KEYS)))
-    return Tally(gl.sum(_stranded(no_weights(C).to(gl.float32)), 1), peak)
-
-
-@gluon.jit
-def next_weights(
-    products: gl.tensor, tally: Tally, lens: Lens, first_key: gl.tensor, PLAIN: gl.constexpr, C: HopperConstants
-) -> tuple[gl.tensor, Tally, gl.tensor]:
+def next_peak(scores: Scores, tally: Tally) -> tuple[Tally, gl.tensor]:
     """Also returns the factor by which what was summed before must decay."""
-    scores = _scores(products, lens, first_key, PLAIN, C)
     highest = _highest(scores)
-    if C.LAZY:
-        peak = gl.where(highest > tally.peak + _SLACK, highest, tally.peak)
-    else:
-        peak = gl.maximum(highest, tally.peak)
-    weights, decay = gl.exp2(scores.raw * scores.factor - peak[:, None]), gl.exp2(tally.peak - peak)
-    totals = tally.totals * _by_row(decay, tally.totals)[:, None] + gl.sum(_stranded(weights), 1)
-    if C.PIN:
-        gl.inline_asm_elementwise(_PIN, "=f,=f,=f,=f,f,f,f,f", [totals], gl.float32, False, 4)
-    return weights, Tally(totals, peak), decay
+    peak = gl.where(highest > tally.peak + _SLACK, highest, tally.peak)
+    decay = gl.exp2(tally.peak - peak)
+    return Tally(tally.totals * _by_row(decay, tally.totals)[:, None], peak), decay
+
+
+@gluon.jit
+def next_weights(scores: Scores, tally: Tally) -> tuple[gl.tensor, Tally]:
+    weights = gl.exp2(scores.raw * scores.factor - tally.peak[:, None])
+    return weights, Tally(tally.totals + gl.sum(_stranded(weights), 1), tally.peak)
 
 
 @gluon.jit
@@ -79,10 +54,9 @@ def decayed(weighted: gl.tensor, decay: gl.tensor, C: HopperConstants) -> gl.ten
     """``weighted * decay``, skipped by a warp none of whose peaks moved. Gluon cannot branch by warp; PTX can."""
     HELD: gl.constexpr = C.DIMS // 2  # elements of each thread
     factors = _by_row(decay, weighted)[:, None]
-    if C.LAZY:
-        return gl.inline_asm_elementwise(_decay_ptx(HELD), _decay_operands(HELD), [weighted, factors], gl.float32, True, HELD)
-    else:
-        return weighted * factors
+    return gl.inline_asm_elementwise(
+        _decay_ptx(HELD), _decay_operands(HELD), [weighted, factors], gl.float32, True, HELD
+    )
 
 
 @gluon.jit
@@ -107,12 +81,12 @@ def as_softmax(weighted: gl.tensor, tally: Tally) -> Softmax:
 
 
 @gluon.jit
-def _scores(products: gl.tensor, lens: Lens, first_key: gl.tensor, PLAIN: gl.constexpr, C: HopperConstants) -> Scores:
+def masked_scores(products: gl.tensor, lens: Lens, first_key: gl.tensor, C: HopperConstants) -> Scores:
     """As the portable kernel's, with the cheapest mask for the usual edge: the causal one, once in every item."""
     offsets = gl.arange(0, C.KEYS, gl.SliceLayout(0, products.type.layout))
     scores = to_scores(products, lens, first_key, offsets, C)
     raw, factor = scores.raw, scores.factor
-    if not PLAIN and not is_plain(scores, lens, first_key, C):
+    if not is_plain(scores, lens, first_key, C):
         if factor <= 0:
             raw, factor = raw * factor, gl.cast(1.0, gl.float32)
         # A thread's columns differ from constants by `offsets & 6`. Moving that to the other side of the comparison
