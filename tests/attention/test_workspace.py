@@ -128,9 +128,10 @@ def test_the_queried_size_covers_16384_requests_with_an_lse(backend):
     reference.assert_lse_close(lse, expected_lse.expand_as(lse))
 
 
-def test_the_batch_with_the_most_tiles_fits(kernel_backend):
-    # 65 tokens are two rows more than a prefill tile; 9 are the fewest that count as prefill.
-    case = Scenario([(65, 65), (9, 9), (65, 65), (9, 9)])
+@pytest.mark.parametrize("options", [{}, {"dim": 256, "kv_dtype": torch.float8_e4m3fn}], ids=str)
+def test_the_batch_with_the_most_tiles_fits(kernel_backend, options):
+    # 65 and 385 tokens are two rows more than whole prefill tiles; 9 are the fewest that count as prefill.
+    case = Scenario([(65, 65), (9, 9), (385, 385), (9, 9)], **options)
     case.assert_matches(*run_guarded(case, kernel_backend))
 
 

@@ -20,7 +20,7 @@ from surefoot.runtime.backends import Choice, choose, triton_obstacle
 
 
 class Engine(NamedTuple):
-    """Holds nothing that changes, so any number of instances and threads can share one."""
+    """Holds nothing of a step, so any number of instances and threads can share one."""
 
     key: str  # stands for the engine in a compiled graph, and is the same in every process
     spec: AttentionSpec

@@ -77,11 +77,11 @@ class Layout:
         key_bytes = 2 * self.spec.head_dim * self.spec.cache_dtype.itemsize
 
         def recipe(lane: int, room: Room, tiling: Tiling) -> Recipe:
-            scratch = (starts[name] + lane * regions[name] // 2 for name in Recipe._fields if name in regions)
+            scratch = [starts[name] + lane * regions[name] // 2 for name in Recipe._fields if name in regions]
             bounds = room.tiles, lane * self.decode.vectors, room.vectors
             shape = tiling.rows, tiling.keys, self.sms * tiling.programs, _L2_BYTES // (key_bytes * tiling.keys)
             costs = tiling.costs.item / tiling.keys, tiling.costs.merge / tiling.keys, tiling.costs.saturation
-            return Recipe(*scratch, *bounds, *shape, *costs)
+            return Recipe._make((*scratch, *bounds, *shape, *costs))
 
         work = Work(*(starts[name] for name in Work._fields))
         return Placed(work, recipe(0, self.decode, tilings.decode), recipe(1, self.prefill, tilings.prefill))

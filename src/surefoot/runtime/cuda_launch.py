@@ -106,9 +106,9 @@ def _lay_out(variant: Variant) -> tuple[str, list[int]]:
 def encode_tensor_map(
     device: int, address: int, itemsize: int, shape: Sequence[int], strides: Sequence[int], box: Sequence[int]
 ) -> bytes:
-    """A TMA descriptor. ``strides`` count elements and leave out the last, which is 1. Outside ``shape`` it reads zeros.
+    """A TMA descriptor. ``strides`` count elements and leave out the last, which is 1.
 
-    A row of the box is 32, 64 or 128 bytes, and is swizzled at that width.
+    Outside ``shape`` it reads zeros. A row of the box is 32, 64 or 128 bytes, and is swizzled at that width.
     """
     rank, buffer = len(shape), ctypes.create_string_buffer(256)
     aligned = ctypes.addressof(buffer) + -ctypes.addressof(buffer) % 128

@@ -1,15 +1,13 @@
 """One launch serves both lanes, so that a mixed batch's decodes run beside its prefill."""
 
-from dataclasses import replace
-
 import torch
 
-from surefoot.attention.hopper.tiles import choose_shapes
+from surefoot.attention.hopper.tiles import plan_tilings
 from surefoot.attention.hopper.variants import box_of, hopper_variants
 from surefoot.attention.kernels.arguments import Crew, Pool
 from surefoot.attention.layouts import Scaled, pool_of
 from surefoot.attention.spec import AttentionSpec, Limits
-from surefoot.attention.tiles import Tilings, choose_tilings
+from surefoot.attention.tiles import Tilings
 from surefoot.attention.triton_backend import Arguments, TritonBackend
 from surefoot.attention.variants import AttentionVariants
 from surefoot.attention.workspace import Layout
@@ -26,9 +24,7 @@ class HopperBackend(TritonBackend):
         self._crew = Crew(1, 1, round(_DECODERS * layout.sms))
 
     def _choose(self, gpu: Gpu) -> tuple[Tilings, AttentionVariants]:
-        narrow, wide = (shape.tiling for shape in choose_shapes(self._spec))
-        decode = replace(narrow, rows=choose_tilings(self._spec, gpu).decode.rows)  # the workspace is sized for those
-        return Tilings(decode, wide), hopper_variants(self._spec, gpu)
+        return plan_tilings(self._spec, gpu), hopper_variants(self._spec, gpu)
 
     def _cache_arguments(self, k: Scaled, v: Scaled) -> Arguments:
         pools = Pool(*pool_of("cache.k", k)), Pool(*pool_of("cache.v", v))

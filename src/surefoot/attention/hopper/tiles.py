@@ -1,13 +1,13 @@
 """The Hopper kernel's shapes, and the specs that it covers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
 from surefoot.attention.hopper.kernels.arguments import BOX_SLOTS, CONSUMER_ROWS
 from surefoot.attention.spec import AttentionSpec
-from surefoot.attention.tiles import Costs, Tiling
+from surefoot.attention.tiles import Costs, Tiling, Tilings, choose_tilings
 from surefoot.devices import Gpu
 
 
@@ -57,39 +57,47 @@ class Shapes(NamedTuple):
 
 _STREAMING = Costs(item=32, merge=48, saturation=0.9)
 _MULTIPLYING = Costs(item=96, merge=384, saturation=1.0)
-_ONE, _TWO, _THREE = Registers(216, 40), Registers(232, 40), Registers(160, 32)
+_WITH_FP8, _WIDE_FP8 = Registers(216, 40, 80), Registers(208, 40, 56)
+# ptxas wants the launch to have room for a product's 256 columns, which raises the mean for a head dim of 256.
+_D256_FP8 = Shape(1, 64, 2, Registers(256, 96, 128), _STREAMING, fp8_stages=2)
 
-# By head dim and the bytes of a cached element. Measured on an H100 80GB HBM3 with the cases of `surefoot bench`.
+# By head dim and the bytes of a cached element. Measured on an H100 80GB HBM3 with the cases of `surefoot bench`, which
+# among the fp8 shapes cover only the narrow one for 128. Decode is slower with more stages: the SMs then get unequal
+# shares of the memory's bandwidth.
 _SHAPES = {
     (64, 2): Shapes(
-        Shape(1, 64, 2, _ONE, _STREAMING, q_stages=2, hold_q=True, programs=2),
-        Shape(3, 128, 4, _THREE, _MULTIPLYING, q_stages=2, turns=True, overlaps=False),
+        Shape(1, 64, 2, Registers(152, 40), _STREAMING, q_stages=2, hold_q=True, programs=2),
+        Shape(4, 64, 4, Registers(112, 32), _MULTIPLYING, q_stages=2, turns=True, overlaps=False),
     ),
     (128, 2): Shapes(
-        Shape(1, 128, 2, _ONE, _STREAMING, q_stages=2),
-        Shape(2, 128, 2, _TWO, _MULTIPLYING, hold_q=True),
+        Shape(1, 128, 2, Registers(216, 40), _STREAMING, q_stages=2),
+        Shape(2, 128, 2, Registers(232, 40), _MULTIPLYING, hold_q=True),
     ),
     (256, 2): Shapes(
         Shape(1, 64, 2, Registers(256, 64), _STREAMING),
-        Shape(2, 64, 2, _TWO, _MULTIPLYING),
+        Shape(2, 64, 2, Registers(232, 40), _MULTIPLYING),
     ),
     (64, 1): Shapes(
-        Shape(1, 128, 2, Registers(216, 40, 80), _STREAMING, fp8_stages=4, q_stages=2, hold_q=True),
-        Shape(2, 128, 3, Registers(208, 40, 56), _MULTIPLYING, fp8_stages=3, hold_q=True),
+        Shape(1, 128, 2, _WITH_FP8, _STREAMING, fp8_stages=4, q_stages=2, hold_q=True),
+        Shape(2, 128, 2, _WIDE_FP8, _MULTIPLYING, fp8_stages=4, hold_q=True),
     ),
     (128, 1): Shapes(
-        Shape(1, 128, 2, Registers(216, 40, 80), _STREAMING, fp8_stages=2, q_stages=2),
-        Shape(2, 128, 2, Registers(208, 40, 56), _MULTIPLYING, fp8_stages=2),
+        Shape(1, 128, 2, _WITH_FP8, _STREAMING, fp8_stages=2, q_stages=2),
+        Shape(2, 128, 2, _WIDE_FP8, _MULTIPLYING, fp8_stages=2),
     ),
-    (256, 1): Shapes(
-        Shape(1, 64, 2, Registers(256, 96, 128), _STREAMING, fp8_stages=2),
-        Shape(1, 64, 2, Registers(256, 96, 128), _MULTIPLYING, fp8_stages=2),
-    ),
+    (256, 1): Shapes(_D256_FP8, replace(_D256_FP8, costs=_MULTIPLYING)),
 }
 
 
 def choose_shapes(spec: AttentionSpec) -> Shapes:
     return _SHAPES[spec.head_dim, spec.cache_dtype.itemsize]
+
+
+def plan_tilings(spec: AttentionSpec, gpu: Gpu) -> Tilings:
+    """What the plan is made for. The workspace is sized for the portable kernels' rows, so no tile may have fewer."""
+    portable, (narrow, wide) = choose_tilings(spec, gpu), choose_shapes(spec)
+    prefill_rows = max(wide.rows, portable.prefill.rows)
+    return Tilings(replace(narrow.tiling, rows=portable.decode.rows), replace(wide.tiling, rows=prefill_rows))
 
 
 def hopper_obstacle(spec: AttentionSpec, gpu: Gpu) -> str | None:

@@ -1,7 +1,7 @@
 """Declares the `hopper` backend's kernels. It shares `plan`, `finish` and `append` with the portable one."""
 
 from surefoot.attention.hopper.kernels.arguments import BOX_SLOTS, HopperConstants, Maps
-from surefoot.attention.hopper.tiles import Shape, Shapes, choose_shapes
+from surefoot.attention.hopper.tiles import Shape, choose_shapes, plan_tilings
 from surefoot.attention.spec import AttentionSpec
 from surefoot.attention.tiles import choose_tilings
 from surefoot.attention.variants import AttentionVariants, attention_variants
@@ -17,16 +17,17 @@ def box_of(spec: AttentionSpec) -> tuple[int, int, int, int]:
 
 
 def hopper_variants(spec: AttentionSpec, gpu: Gpu) -> AttentionVariants:
-    portable, shapes = attention_variants(spec, choose_tilings(spec, gpu), gpu), choose_shapes(spec)
-    narrow, wide = (_attend(spec, shape, shapes, portable.decode) for shape in shapes)
+    portable = attention_variants(spec, choose_tilings(spec, gpu), gpu)
+    prefill_rows = plan_tilings(spec, gpu).prefill.rows
+    narrow, wide = (_attend(spec, shape, prefill_rows, portable.decode) for shape in choose_shapes(spec))
     return portable._replace(decode=narrow, prefill=wide)
 
 
-def _attend(spec: AttentionSpec, shape: Shape, shapes: Shapes, portable: Variant) -> Variant:
+def _attend(spec: AttentionSpec, shape: Shape, prefill_rows: int, portable: Variant) -> Variant:
     box = box_of(spec)
     cache = tensor_map(spec.cache_dtype, box, swizzle=box[-1] * spec.cache_dtype.itemsize)
     common = portable.constants._replace(
-        ROWS=shape.rows, KEYS=shape.keys, PARTS=shapes.wide.rows // shape.rows, WARM_KEYS=shape.warm_keys
+        ROWS=shape.rows, KEYS=shape.keys, PARTS=prefill_rows // shape.rows, WARM_KEYS=shape.warm_keys
     )
     constants = HopperConstants(
         **common._asdict(),

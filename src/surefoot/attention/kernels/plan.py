@@ -152,15 +152,16 @@ def _write_items(
 
         first_vector, most = tl.zeros([BLOCK], tl.int32), tl.max(number)
         if most > 1:
-            is_split = (number > 1).to(tl.int32)
             rows = tl.load(recipe.tile_rows + index, mask=number > 1, other=0)
-            vectors = heads * rows * number
-            first_vector = next_vector + tl.cumsum(vectors, 0) - vectors
-            tl.store(work.splits + entry(lane, splits + tl.cumsum(is_split, 0) - 1), record, mask=number > 1)
+            # One scan counts both: vectors in the high bits, and splits in the low.
+            both = heads * rows * number * (2 * BLOCK) + (number > 1)
+            before, total = tl.cumsum(both, 0) - both, tl.sum(both)
+            first_vector = next_vector + before // (2 * BLOCK)
+            tl.store(work.splits + entry(lane, splits + before % (2 * BLOCK)), record, mask=number > 1)
             for piece in tl.range(1, most, loop_unroll_factor=4):
                 tl.store(work.items + entry(lane, first_item + piece), record, mask=piece < number)
-            next_vector += tl.sum(vectors)
-            splits += tl.sum(is_split)
+            next_vector += total // (2 * BLOCK)
+            splits += total % (2 * BLOCK)
             split_rows = tl.maximum(split_rows, tl.max(rows))
         store_pieces(work, record, Pieces(number, keys, first_vector, first_item), live)
     return tl.sum(sizes), splits, split_rows

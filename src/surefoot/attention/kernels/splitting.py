@@ -8,8 +8,8 @@ import triton.language as tl
 from surefoot.attention.kernels.arguments import Recipe
 from surefoot.runtime.kernels.common import INF
 
-_CANDIDATES = tl.constexpr(16)
-_BLOCK = tl.constexpr(128)  # tiles at a time
+_CANDIDATES = tl.constexpr(8)
+_BLOCK = tl.constexpr(256)  # tiles at a time
 _FINE_ENOUGH = tl.constexpr(6)  # items per worker, past which an uneven last wave costs less than splitting
 
 

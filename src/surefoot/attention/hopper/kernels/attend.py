@@ -1,9 +1,12 @@
-"""The Hopper attention kernel: one persistent program to an SM, whose warps each keep to one job.
+"""The Hopper attention kernel: persistent programs whose warps each keep to one job.
 
-    scheduler   2 warps      claims items, gathers their queries  --- items, queries -----------.
-    loaders     1 warp each  K and V, by TMA from their pages     --- keys, values -------------+
-    widener     4 warps      for an fp8 cache, between the loaders and the consumers            |
-    consumers   4 warps each, for 64 rows: products, softmax, results  <------------------------'
+    scheduler   2 warps        claims items and tells the others; gathers their queries
+    loaders     1 warp each    stream K and V from their pages, by TMA
+    widener     4 warps        turns an fp8 cache into 16 bits
+    consumers   4 warps each   products, softmax and results, for 64 rows each
+
+    scheduler --- items, queries ------------------------.
+    loaders ----- blocks ---> [widener --- blocks] ------+---> consumers
 
 The producers run ahead across items, so the tensor cores and memory stay busy while a consumer writes its results.
 """
@@ -48,8 +51,8 @@ def attend(
     CONSUMERS: gl.constexpr = C.ROWS // _ROWS
     dtype: gl.constexpr = q.base.dtype.element_ty
     queries = new_matrices(dtype, C.Q_STAGES * CONSUMERS, _ROWS, C.DIMS)
-    # One allocation, so that it is always in use: the compiler would reuse an idle barrier's bytes, and the hardware
-    # may write a barrier back over them at any time.
+    # The consumers' turns, then `wanted`. Apart, unused turns would have their bytes given to other data, which is
+    # undefined for a barrier, and does hang.
     signals = new_barriers(CONSUMERS + 1, 1)
     feeds = Feeds(
         new_item_pipe(_roles(C.ROWS, C.FP8_STAGES) - 1),
@@ -72,7 +75,7 @@ def attend(
         pipes = (feeds, stored_k, stored_v, signals.index(CONSUMERS))
         arguments = (maps, q, k, v, table, scoring, visibility, out, lse, extent, work, queues)
         gl.warp_specialize(
-            [(_play, (role, pipes, arguments, C)) for role in (0, 1, 2, 3, 4, 5, 6)[: _roles(C.ROWS, C.FP8_STAGES)]],
+            [(_play, (role, pipes, arguments, C)) for role in (0, 1, 2, 3, 4, 5, 6, 7)[: _roles(C.ROWS, C.FP8_STAGES)]],
             _by_role(C.ROWS, C.FP8_STAGES, 4, 4, SCHEDULER_WARPS, 1),
             _by_role(
                 C.ROWS,

@@ -124,7 +124,7 @@ def _sweep_keys(
             weighted, decay = warpgroup_mma_wait(0, deps=[weighting, decay])
             release(feeds.v, n)
             powers, tally = next_weights(scores, tally)
-        packed, weighted = pack(powers, dtype), decayed(weighted, decay, C)
+        packed, weighted = pack(powers, dtype), decayed(weighted, decay)
         n += 1
 
     if not C.HOLD_Q:

@@ -50,9 +50,9 @@ def next_weights(scores: Scores, tally: Tally) -> tuple[gl.tensor, Tally]:
 
 
 @gluon.jit
-def decayed(weighted: gl.tensor, decay: gl.tensor, C: HopperConstants) -> gl.tensor:
+def decayed(weighted: gl.tensor, decay: gl.tensor) -> gl.tensor:
     """``weighted * decay``, skipped by a warp none of whose peaks moved. Gluon cannot branch by warp; PTX can."""
-    HELD: gl.constexpr = C.DIMS // 2  # elements of each thread
+    HELD: gl.constexpr = weighted.shape[1] // 2  # elements of each thread
     factors = _by_row(decay, weighted)[:, None]
     return gl.inline_asm_elementwise(
         _decay_ptx(HELD), _decay_operands(HELD), [weighted, factors], gl.float32, True, HELD
