@@ -142,6 +142,20 @@ def test_strided_tensors_give_the_same_bits(backend, layout):
     assert not out[:, :8].any()
 
 
+@pytest.mark.parametrize("shared", [(0,), (1,), (2,), (0, 1, 2)], ids=str)
+def test_a_cache_that_is_expanded_over_pages_slots_or_heads(backend, shared):
+    case = Scenario(SMALL, junk=1.0)
+    corner = tuple(slice(1, 2) if axis in shared else slice(None) for axis in range(3))
+    case.cache = sf.KVCache(*(pool[corner].expand_as(pool) for pool in (case.cache.k, case.cache.v)))
+    case.check(backend)
+
+
+def test_an_empty_cache_gives_zeros(backend):
+    case = Scenario([(1, 5), (20, 20)])
+    case.cache = sf.KVCache(case.cache.k[:0], case.cache.v[:0])
+    assert not case.run(backend).any()
+
+
 def test_one_call_converts_the_small_arguments(backend):
     case = Scenario(SMALL, sinks=floats([1, 2, 3, 4]))
     q = torch.zeros(case.q.numel() + 1, dtype=HALF, device=DEVICE)[1:].view_as(case.q).copy_(case.q)

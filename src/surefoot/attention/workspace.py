@@ -17,7 +17,7 @@ ALIGNMENT = 16
 _REGION_ALIGNMENT = 128  # a cache line
 _MOST_ROWS = LONGEST // 2  # of q, by token and head: a ticket for each fits in 32 bits
 _L2_BYTES = 16 << 20  # for keys: the H100 has 50 MB, but each of its halves keeps its own copy
-# Room for partial results, in full tiles for each SM. With more items than this, whole tiles balance well enough.
+# Room for partial results, in portable tiles for each SM. With more items, whole tiles balance well enough.
 _DECODE_PIECES, _PREFILL_PIECES = 4, 3
 
 

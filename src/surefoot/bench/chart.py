@@ -1,6 +1,7 @@
 """The benchmark's results as a chart: a row for each case, and a mark for each rival's time over Surefoot's."""
 
 import importlib.util
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,8 +18,8 @@ def require_drawable(path: Path, rivals: Sequence[str]) -> None:
     """Called first, so that a mistake does not cost a whole run."""
     if path.suffix.lower() not in _FORMATS:
         raise InputError(f"--plot is {str(path)!r}; its name must end in {', '.join(_FORMATS)}.")
-    if path.is_dir() or not path.parent.is_dir():
-        raise InputError(f"--plot is {str(path)!r}; it must name a file in a folder that exists.")
+    if os.path.isdir(path) or not (os.path.isdir(path.parent) and os.access(path.parent, os.W_OK)):
+        raise InputError(f"--plot is {str(path)!r}; it must name a file in a folder that exists and is writable.")
     if not rivals:
         raise InputError("--plot compares Surefoot with rivals, and none was chosen.")
     if importlib.util.find_spec("matplotlib") is None:

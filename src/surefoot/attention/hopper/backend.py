@@ -2,7 +2,7 @@
 
 import torch
 
-from surefoot.attention.hopper.tiles import plan_tilings
+from surefoot.attention.hopper.tiles import choose_shapes, plan_tilings
 from surefoot.attention.hopper.variants import box_of, hopper_variants
 from surefoot.attention.kernels.arguments import Crew, Pool
 from surefoot.attention.layouts import Scaled, pool_of
@@ -26,6 +26,14 @@ class HopperBackend(TritonBackend):
     def _choose(self, gpu: Gpu) -> tuple[Tilings, AttentionVariants]:
         return plan_tilings(self._spec, gpu), hopper_variants(self._spec, gpu)
 
+    def describe(self) -> list[str]:
+        steps = f"a step with query lengths up to {self._longest_decode}", "any other step"
+        return [
+            f"{step}: {shape.rows} rows by {shape.keys} keys, {shape.stages} stages, "
+            f"{self._layout.sms * shape.programs} workers of {shape.tiling.warps} warps"
+            for step, shape in zip(steps, choose_shapes(self._spec), strict=True)
+        ]
+
     def _cache_arguments(self, k: Scaled, v: Scaled) -> Arguments:
         pools = Pool(*pool_of("cache.k", k)), Pool(*pool_of("cache.v", v))
         return (*(self._tensor_map(pool, k.stored.shape) for pool in pools), *pools[0], *pools[1])
@@ -41,5 +49,6 @@ class HopperBackend(TritonBackend):
         if not pages or not page_size:  # no item will have keys, but the kernel still copies zeros from outside
             address, pages, page_size = _NOWHERE, 1, 1
         extent, strides = (pages, heads, page_size, head_dim), (pool.page_stride, pool.head_stride, pool.slot_stride)
+        used = [stride if length > 1 else 0 for length, stride in zip(extent, strides, strict=False)]
         itemsize = self._spec.cache_dtype.itemsize
-        return encode_tensor_map(self._device.index, address, itemsize, extent, strides, box_of(self._spec))
+        return encode_tensor_map(self._device.index, address, itemsize, extent, used, box_of(self._spec))

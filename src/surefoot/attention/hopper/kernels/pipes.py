@@ -5,8 +5,8 @@ The writer and the readers each count what has passed. Use ``n`` of a pipe is in
     writer   acquire(n)   fill it   `full` completes
     reader                          receive(n)   read it   release(n)
 
-A stage is kept as *boxes* of 16 rows by 128 bytes, the unit that TMA copies. All the boxes of one column of a stage lie
-together, which is also the swizzled layout that the tensor cores read, so `matrix` is another view of the same bytes.
+A stage is kept as *boxes* of 16 rows by up to 128 bytes, the unit that TMA copies. The boxes of one column of a stage
+lie together, which is also the swizzled layout that the tensor cores read, so `matrix` is another view of those bytes.
 """
 
 from typing import NamedTuple

@@ -10,8 +10,8 @@ from surefoot.attention.kernels.scores import Lens, Scores, is_plain, to_scores
 from surefoot.attention.kernels.softmax import FLOOR, Softmax
 from surefoot.runtime.kernels.common import INF
 
-#: A row keeps its peak until a score passes it by this much, so weights reach 4. A key that dominates still gets
-#: exactly 1, which rounds without error.
+#: A row keeps its peak until a score passes it by this much, so weights reach 4. Keeping it small means that a
+#: key far above the others moves the peak, and gets a weight of exactly 1, which rounds without error.
 _SLACK = gl.constexpr(2.0)
 #: The columns of a row that its four threads hold side by side. Reducing to these needs no shuffle.
 _STRANDS = gl.constexpr(8)
