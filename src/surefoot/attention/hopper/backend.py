@@ -15,12 +15,13 @@ from surefoot.devices import Gpu
 from surefoot.runtime.cuda_launch import encode_tensor_map
 
 _DECODERS = 0.33  # the share of the SMs that begin on a mixed batch's decodes: about what it takes to saturate memory
-_NOWHERE = 256  # an aligned address that is never read
 
 
 class HopperBackend(TritonBackend):
     def __init__(self, spec: AttentionSpec, limits: Limits, layout: Layout, device: torch.device) -> None:
         super().__init__(spec, limits, layout, device)
+        # Stands in for an empty cache. No item has keys then, but TMA touches the base even to read zeros outside it.
+        self._no_cache = torch.empty(spec.head_dim, dtype=spec.cache_dtype, device=device)
         self._crew = Crew(1, 1, round(_DECODERS * layout.sms))
 
     def _choose(self, gpu: Gpu) -> tuple[Tilings, AttentionVariants]:
@@ -46,8 +47,8 @@ class HopperBackend(TritonBackend):
 
     def _tensor_map(self, pool: Pool, shape: torch.Size) -> bytes:
         address, (pages, page_size, heads, head_dim) = pool.base, shape
-        if not pages or not page_size:  # no item will have keys, but the kernel still copies zeros from outside
-            address, pages, page_size = _NOWHERE, 1, 1
+        if not pages or not page_size:
+            address, pages, heads, page_size = self._no_cache.data_ptr(), 1, 1, 1
         extent, strides = (pages, heads, page_size, head_dim), (pool.page_stride, pool.head_stride, pool.slot_stride)
         used = [stride if length > 1 else 0 for length, stride in zip(extent, strides, strict=False)]
         itemsize = self._spec.cache_dtype.itemsize
