@@ -14,7 +14,6 @@ import surefoot as sf
 from surefoot.attention.triton_backend import TritonBackend
 from surefoot.attention.workspace import lay_out
 from surefoot.devices import GPUS, resolve
-from tests.attention.scenario import Scenario
 from tests.support import DEVICE, HALF, Guarded, ints
 
 SPEC = sf.AttentionSpec(q_heads=32, kv_heads=8, head_dim=128, dtype=HALF)
@@ -41,7 +40,7 @@ def plan(requests, sms=132, vectors=None):
         return [Tile(*words[work.tiles // 4 + 12 * record :][:12].tolist()) for record in records]
 
     for lane, recipe in enumerate(recipes):
-        items, splits = words[work.counts // 4 + 6 * lane :][:2].tolist()
+        items, splits = words[work.counts // 4 + 5 * lane :][:2].tolist()
         listed = [(tile, index - tile.item) for index, tile in enumerate(entries(work.items, lane, items))]
         yield Lane(listed, entries(work.splits, lane, splits), recipe)
 
@@ -95,17 +94,6 @@ def test_no_worker_is_left_as_the_tail(requests):
         for _ in range(SPEC.kv_heads):
             heappush(loads, heappop(loads) + length(*item))
     assert max(loads) < 1.25 * sum(loads) / len(loads)
-
-
-@pytest.mark.gpu
-def test_heads_that_go_in_sections_are_all_served(gpu_backend):
-    """The keys of eight heads are 32 MiB, twice what the plan counts on the L2 to keep."""
-    case = Scenario([(2048, 8192)], heads=(32, 8), dim=128)
-    limits = case.limits()
-    workspace = torch.empty(sf.workspace_bytes(case.spec(), limits), dtype=torch.uint8, device=DEVICE)
-    out = case.server(gpu_backend, limits, workspace=workspace)(case.q, case.cache)
-    assert workspace.view(torch.int32)[6 + 4] == 4
-    case.assert_matches(out)
 
 
 @pytest.mark.parametrize("requests", [[(1, 4096)] * 64, [(512, 512)]], ids=["decode", "prefill"])

@@ -42,13 +42,14 @@ def aligned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
-# These run for every layer, and a named tuple is slow to build. So each returns a plain one, with the same fields.
+# These run for every layer, and a named tuple is slow to build. So each returns a plain one, with the same fields. A
+# quick test passes the usual layouts, and the exact one judges the rest.
 
 
 def rows_of(name: str, tensor: torch.Tensor) -> tuple[int, int, int]:
     """`Rows`, for ``[tokens, heads, head_dim]`` of two- or four-byte elements."""
     base, (token_stride, head_stride, last) = tensor.data_ptr(), tensor.stride()
-    if last != 1 or (base | (token_stride | head_stride) * tensor.itemsize) & 15:
+    if last != 1 or base & 15 or (token_stride | head_stride) & 7:
         token_stride, head_stride = _used_strides(name, tensor)
     return base, token_stride, head_stride
 

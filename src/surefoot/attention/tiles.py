@@ -20,6 +20,7 @@ class Costs(NamedTuple):
     item: int  # starting and finishing an item
     merge: int  # having any splits to merge
     saturation: float  # the share of the workers that can use the whole GPU
+    jitter: float = 0.0  # how late the slowest worker ends, as a share of an item's time
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ _TABLE = args.Table(_INTS, stride(), I32, I32, I32)
 _SCORING = args.Scoring(F32, F32, _FLOATS, _FLOATS)
 _WORK = args.Work(_RECORDS, _RECORDS, _RECORDS, _RECORDS, _RECORDS, pointer(torch.float32, 16), _FLOATS)
 _CREW = args.Crew(I32, I32, I32)
-_RECIPE = args.Recipe(_INTS, _INTS, _INTS, _INTS, _INTS, I32, I32, I32, I32, I32, I32, I32, F32, F32, F32)
+_RECIPE = args.Recipe(_INTS, _INTS, _INTS, _INTS, _INTS, I32, I32, I32, I32, I32, I32, F32, F32, F32, F32)
 
 
 class AttentionVariants(NamedTuple):

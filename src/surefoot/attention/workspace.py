@@ -16,7 +16,6 @@ from surefoot.runtime.variant import ceil_div
 ALIGNMENT = 16
 _REGION_ALIGNMENT = 128  # a cache line
 _MOST_ROWS = LONGEST // 2  # of q, by token and head: a ticket for each fits in 32 bits
-_L2_BYTES = 16 << 20  # for keys: the H100 has 50 MB, but each of its halves keeps its own copy
 # Room for partial results, in portable tiles for each SM. With more items, whole tiles balance well enough.
 _DECODE_PIECES, _PREFILL_PIECES = 4, 3
 
@@ -74,13 +73,13 @@ class Layout:
     def place(self, address: int, tilings: Tilings) -> Placed:
         regions = self.regions()
         starts = dict(zip(regions, accumulate(regions.values(), initial=address), strict=False))
-        key_bytes = 2 * self.spec.head_dim * self.spec.cache_dtype.itemsize
 
         def recipe(lane: int, room: Room, tiling: Tiling) -> Recipe:
             scratch = [starts[name] + lane * regions[name] // 2 for name in Recipe._fields if name in regions]
             bounds = room.tiles, lane * self.decode.vectors, room.vectors
-            shape = tiling.rows, tiling.keys, self.sms * tiling.programs, _L2_BYTES // (key_bytes * tiling.keys)
-            costs = tiling.costs.item / tiling.keys, tiling.costs.merge / tiling.keys, tiling.costs.saturation
+            shape = tiling.rows, tiling.keys, self.sms * tiling.programs
+            item, merge, *shares = tiling.costs
+            costs = item / tiling.keys, merge / tiling.keys, *shares
             return Recipe._make((*scratch, *bounds, *shape, *costs))
 
         work = Work(*(starts[name] for name in Work._fields))

@@ -55,7 +55,7 @@ class Shapes(NamedTuple):
     wide: Shape  # for any other
 
 
-_STREAMING = Costs(item=32, merge=48, saturation=0.9)
+_STREAMING = Costs(item=32, merge=48, saturation=0.9, jitter=0.06)
 _MULTIPLYING = Costs(item=96, merge=384, saturation=1.0)
 _WITH_FP8, _WIDE_FP8 = Registers(216, 40, 80), Registers(208, 40, 56)
 # ptxas wants the launch to have room for a product's 256 columns, which raises the mean for a head dim of 256.

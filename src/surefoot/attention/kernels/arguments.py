@@ -10,7 +10,7 @@ Float = Any
 #: No request has more keys or packed query rows, so two of them can be added in 32 bits. As a window it hides nothing.
 LONGEST = 1 << 30
 #: int32 fields in the records of a work list.
-COUNTS_FIELDS, TILE_FIELDS = 6, 12
+COUNTS_FIELDS, TILE_FIELDS = 5, 12
 #: The plan sorts a lane's items into this many classes of length.
 CLASSES = 256
 
@@ -105,10 +105,10 @@ class Recipe(NamedTuple):
     rows: Int
     keys: Int
     workers: Int
-    cached_blocks: Int  # that the L2 can be counted on to keep
     item_cost: Float  # of starting and finishing an item
     merge_cost: Float
     saturation: Float  # the share of the workers that can use the whole GPU
+    jitter: Float  # how late the slowest worker ends, as a share of an item's time
 
 
 class Crew(NamedTuple):

@@ -47,7 +47,7 @@ def attend(
     if tl.program_id(0) == 0 and ticket == NO_TICKET:  # a kernel must not end before the one it follows
         follow_previous_kernel(C.PDL)
     while ticket != NO_TICKET:
-        item = load_item(work, queues, ticket, table, extent, C)
+        item = load_item(work, ticket, table, extent, C)
         tile = item.tile
         pages = look_up_pages(table, tile, tile.key_start + tl.arange(0, C.KEYS), C, ".cg")
         if C.WARM_KEYS:

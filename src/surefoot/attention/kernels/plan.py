@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from surefoot.attention.kernels.arguments import CLASSES, LONGEST, PlanConstants, Recipe, Requests, Visibility, Work
-from surefoot.attention.kernels.splitting import Census, choose_limit, choose_section
+from surefoot.attention.kernels.splitting import Census, choose_limit
 from surefoot.attention.kernels.worklist import (
     DECODE,
     Counts,
@@ -48,7 +48,7 @@ def plan(
 
     tiles, one_each = _count_tiles(batch, lane, recipe, C.BLOCK)
     tl.debug_barrier()
-    counts = Counts(tiles, tiles, tiles, tiles, batch.heads, tokens)
+    counts = Counts(tiles, tiles, tiles, tiles, tokens)
     if tiles > 0:
         census = _write_tiles(batch, visibility, work, lane, recipe, tiles, one_each, C.BLOCK)
         tl.debug_barrier()
@@ -56,8 +56,7 @@ def plan(
         _classify(recipe, tiles, limit, C.BLOCK)
         tl.debug_barrier()
         items, splits, split_rows = _write_items(work, lane, recipe, batch.heads, tiles, limit, C.BLOCK)
-        section = choose_section(recipe, batch.heads, census, limit)
-        counts = Counts(items, splits, split_rows, tl.cdiv(census.longest, limit), section, tokens)
+        counts = Counts(items, splits, split_rows, tl.cdiv(census.longest, limit), tokens)
     store_counts(work, lane, counts)
     tl.debug_barrier()
     tl.atomic_xchg(work.claims + lane, 0, sem="release")

@@ -1,4 +1,4 @@
-"""The plan's two choices: how long a piece may be, and how many KV heads make a section."""
+"""Chooses how long a piece may be."""
 
 from typing import NamedTuple
 
@@ -27,26 +27,14 @@ def choose_limit(recipe: Recipe, heads: tl.tensor, census: Census) -> tl.tensor:
     limit = census.longest
     shares = census.longest * recipe.workers.to(tl.float32) / (census.blocks * heads)  # in the longest tile
     if (census.longest > 1) & (shares * _FINE_ENOUGH > 1):
-        # The candidates cut the longest tile into 1, 2, 3... pieces, or into up to twice as many as its shares.
+        # The candidates cut the longest tile into 1, 2, 3... pieces, or into half to four times as many as its shares.
         candidate = tl.arange(0, _CANDIDATES)
-        cuts = tl.maximum(candidate + 1, (shares * candidate * (2 / _CANDIDATES)).to(tl.int32))
+        by_shares = tl.where(candidate > 0, shares * tl.exp2((candidate - 3) * 0.5), 0)
+        cuts = tl.maximum(candidate + 1, (by_shares + 1e-3).to(tl.int32))
         limits = tl.cdiv(census.longest, cuts)
         times = _estimate(recipe, heads, census, limits)
         limit = tl.max(tl.where(times == tl.min(times), limits, 1))
     return limit
-
-
-@triton.jit
-def choose_section(recipe: Recipe, heads: tl.tensor, census: Census, limit: tl.tensor) -> tl.tensor:
-    """Halved while its keys overflow the L2, as long as it has enough work to balance by itself."""
-    section = heads
-    while (
-        (section % 2 == 0)
-        & (census.longest > recipe.cached_blocks // section)
-        & (census.blocks * (section // 2) / recipe.workers > 1.5 * limit)
-    ):
-        section //= 2
-    return section
 
 
 @triton.jit
@@ -76,5 +64,5 @@ def _estimate(recipe: Recipe, heads: tl.tensor, census: Census, limits: tl.tenso
     in_waves = full_waves * wave_time + crowded + (wave_time - crowded) * tl.maximum(busy, recipe.saturation)
     alone = recipe.saturation * (limits + recipe.item_cost)
     merging = tl.where(limits < census.longest, recipe.merge_cost * (1 + census.longest / limits / 64), 0)
-    time = tl.maximum(tl.maximum(evenly, in_waves), alone) + merging
+    time = tl.maximum(tl.maximum(evenly, in_waves), alone) + recipe.jitter * limits + merging
     return tl.where(tl.sum(vectors, 1) * heads <= recipe.vectors, time, INF)

@@ -32,7 +32,6 @@ class Queues(NamedTuple):
     decode: tl.tensor  # tickets in each lane
     prefill: tl.tensor
     decoders: tl.tensor  # workers that are dealt a decode ticket
-    section: tl.tensor  # of the prefill lane. Decodes share no keys, so they need none.
 
 
 class Item(NamedTuple):
@@ -45,11 +44,9 @@ class Item(NamedTuple):
 
 @triton.jit
 def open_queues(work: Work, crew: Crew, extent: Extent, C: AttendConstants) -> Queues:
-    counts = load_counts(work, PREFILL)
     decode = load_counts(work, DECODE).items * extent.heads * crew.decode
-    prefill = counts.items * extent.heads * crew.prefill * C.PARTS
-    decoders = tl.minimum(decode, tl.maximum(crew.decoders, tl.num_programs(0) - prefill))
-    return Queues(decode, prefill, decoders, counts.section)
+    prefill = load_counts(work, PREFILL).items * extent.heads * crew.prefill * C.PARTS
+    return Queues(decode, prefill, tl.minimum(decode, tl.maximum(crew.decoders, tl.num_programs(0) - prefill)))
 
 
 @triton.jit
@@ -80,14 +77,9 @@ def _claim(work: Work, queues: Queues, lane: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_item(work: Work, queues: Queues, ticket: tl.tensor, table: Table, extent: Extent, C: AttendConstants) -> Item:
+def load_item(work: Work, ticket: tl.tensor, table: Table, extent: Extent, C: AttendConstants) -> Item:
     """A kernel with short tiles takes a prefill item in PARTS parts: a wrong hint costs time, not correctness."""
-    lane, index = ticket & 1, ticket >> 1
-    section, first_head = extent.heads, lane * 0
-    if (lane == PREFILL) & (queues.section < extent.heads):
-        section, tickets = queues.section, queues.prefill // extent.heads * queues.section
-        first_head, index = index // tickets * section, index % tickets
-    kv_head, index = first_head + index % section, index // section
+    lane, kv_head, index = ticket & 1, (ticket >> 1) % extent.heads, (ticket >> 1) // extent.heads
     part = tl.where(lane == PREFILL, index % C.PARTS, 0)
     index = tl.where(lane == PREFILL, index // C.PARTS, index)
     record = read(work.items + entry(lane, index))

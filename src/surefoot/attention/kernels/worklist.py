@@ -9,8 +9,7 @@ pieces, which write partial results for `finish` to merge. An *item* is one piec
     pieces                |    a    |    b    |   c   |
     items    2a  2b  2c  1  3  0                                longest first; each is done once per KV head
 
-Neighbours in that order mostly read the same keys at the same time, which keeps prefill inside the L2. If
-the keys of all KV heads would not fit there, the heads go through the list in *sections*, a few at a time.
+Neighbours in that order mostly read the same keys at the same time, which keeps prefill inside the L2.
 
 The plan is complete before any later kernel starts, so it may be read before waiting for the previous kernel. It is
 read past the L1, where a kernel that is still running could have left an older plan.
@@ -33,7 +32,6 @@ class Counts(NamedTuple):
     splits: tl.tensor
     split_rows: tl.tensor  # the most in any split
     split_pieces: tl.tensor  # likewise
-    section: tl.tensor  # KV heads that go through the items together
     tokens: tl.tensor  # of the whole batch; rows of q past this are padding
 
 
@@ -70,7 +68,7 @@ def read(pointer: tl.tensor) -> tl.tensor:
 @triton.jit
 def load_counts(work: Work, lane: tl.tensor) -> Counts:
     at = work.counts + lane * _COUNTS
-    return Counts(read(at), read(at + 1), read(at + 2), read(at + 3), read(at + 4), read(at + 5))
+    return Counts(read(at), read(at + 1), read(at + 2), read(at + 3), read(at + 4))
 
 
 @triton.jit

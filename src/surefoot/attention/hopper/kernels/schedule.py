@@ -32,7 +32,7 @@ def schedule(
     """It claims an item only when ``wanted`` says that the last is nearly loaded: claiming early would unbalance."""
     ticket, n = first_ticket(queues), gl.to_tensor(0)
     while ticket != NO_TICKET:
-        item = load_item(work, queues, ticket, table, extent, C)
+        item = load_item(work, ticket, table, extent, C)
         send_item(items, n, item)
         follow_previous_kernel(C.PDL)
         _fetch_queries(queries, n, q, item, extent, C)
