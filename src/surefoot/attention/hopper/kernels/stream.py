@@ -34,11 +34,10 @@ def stream(
         for block in range(span.blocks):
             if ASKS:
                 mbarrier.arrive(wanted, pred=block == gl.maximum(span.blocks - _NOTICE, 0))
-            first, pages = span.origin + block * C.KEYS, ()
+            first = span.origin + block * C.KEYS
+            pages = ()
             for index in gl.static_range(C.KEYS // BOX):
-                live = index * BOX < span.stop - first
-                page = gl.load(_entry(row, first, index, C), mask=live, other=_NO_PAGE, cache_modifier=".cg")
-                pages += (page,)  # type: ignore[assignment]
+                pages += (_page_of(row, first + index * BOX, span.stop, C),)  # type: ignore[assignment]
             wait_for_previous_kernel(C.PDL)
 
             full = acquire(blocks, n)
@@ -54,13 +53,10 @@ def stream(
 
 
 @gluon.jit
-def _entry(row: gl.tensor, first: gl.tensor, INDEX: gl.constexpr, C: HopperConstants) -> gl.tensor:
-    """In the table, for a block's INDEX-th box. This warp shares a scheduler with consumers, so it pays to be brief."""
-    if C.PAGE_SIZE == BOX:
-        row = row + first.to(gl.uint32) // BOX + INDEX
-    elif C.PAGE_SIZE != 0:
-        row += (first + INDEX * BOX).to(gl.uint32) // C.PAGE_SIZE
-    return row
+def _page_of(row: gl.tensor, slot: gl.tensor, stop: gl.tensor, C: HopperConstants) -> gl.tensor:
+    if C.PAGE_SIZE != 0:
+        row += slot.to(gl.uint32) // C.PAGE_SIZE
+    return gl.load(row, mask=slot < stop, other=_NO_PAGE, cache_modifier=".cg")
 
 
 @gluon.jit
