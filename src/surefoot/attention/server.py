@@ -42,6 +42,7 @@ class PagedAttention:
                 workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self.device)
         self._workspace = _checked_workspace(workspace, self.workspace_bytes, self.device)
         self._wanted_q = spec.q_heads, spec.head_dim, spec.dtype, self.device
+        self._wanted_out = spec.dtype, self.device
         self._wanted_k = spec.kv_heads, spec.head_dim, spec.cache_dtype, self.device
         self._batch: Batch | None = None
 
@@ -93,11 +94,7 @@ class PagedAttention:
         shape = self._check_inputs(q, cache)
         if out is None:
             out = torch.empty(shape, dtype=spec.dtype, device=self.device)
-        elif not isinstance(out, torch.Tensor) or (out.shape, out.dtype, out.device) != (
-            shape,
-            spec.dtype,
-            self.device,
-        ):
+        elif not isinstance(out, torch.Tensor) or out.shape != shape or (out.dtype, out.device) != self._wanted_out:
             checks.tensor("out", out, q.shape, (q.dtype,), self.device)
         if lse is not None:
             checks.tensor("lse", lse, q.shape[:2], (torch.float32,), self.device)

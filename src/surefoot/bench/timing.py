@@ -9,6 +9,7 @@ import torch
 _WARM_UP_REPLAYS = 3
 _FLUSH_BYTES = 256 << 20
 _HOST_CALLS, _HOST_BURSTS = 32, 7  # bursts are short enough not to fill the launch queue
+_WAKING_CALLS = 8  # not timed: a CPU that has just waited for the GPU is slow at first
 
 
 def capture(run: Callable[[int], object], layers: int) -> torch.cuda.CUDAGraph:
@@ -47,6 +48,8 @@ def host_time(run: Callable[[int], object], layers: int, reset: Callable[[], Non
     for _ in range(_HOST_BURSTS):
         reset()
         torch.cuda.synchronize()
+        for call in range(_WAKING_CALLS):
+            run(call % layers)
         start = time.perf_counter()
         for call in range(_HOST_CALLS):
             run(call % layers)

@@ -75,9 +75,12 @@ def _sweep_keys(
     C: AttendConstants,
 ) -> Softmax:
     tile, state = item.tile, empty_softmax(C.ROWS, C.DIMS)
+    # If blocks are whole pages long, each has the first one's slots, and their part of the addresses leaves the loop.
+    SAME_SLOTS: tl.constexpr = C.PAGE_SIZE != 0 and C.KEYS % C.PAGE_SIZE == 0
+    first_keys = tile.key_start + tl.arange(0, C.KEYS)
     for first in range(tile.key_start, tile.key_stop, C.KEYS):
         keys = first + tl.arange(0, C.KEYS)
-        pages, slots = locate(table, tile, keys, next_pages, C)
+        pages, slots = locate(table, tile, first_keys if SAME_SLOTS else keys, next_pages, C)
         # Page ids are fetched a block ahead, so that the copies of K and V never wait for them.
         next_pages = look_up_pages(table, tile, keys + C.KEYS, C, "")
         k_block = load_block(k, pages, slots, item.kv_head, keys < tile.key_stop, C).to(queries.dtype)

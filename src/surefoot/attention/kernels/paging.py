@@ -34,7 +34,7 @@ def locate(
 
 @triton.jit
 def addresses(pool: Pool, pages: tl.tensor, slots: tl.tensor, head: tl.tensor) -> tl.tensor:
-    return pool.base + head * pool.head_stride + (pages * pool.page_stride + slots * pool.slot_stride)
+    return pool.base + head * pool.head_stride + slots * pool.slot_stride + pages * pool.page_stride
 
 
 @triton.jit
