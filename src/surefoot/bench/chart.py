@@ -11,6 +11,7 @@ from surefoot.errors import InputError, SurefootError
 
 _FORMATS = (".svg", ".png", ".pdf")
 _MARKERS = "osD^v<>P"
+_TICKS = (0.1, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 5, 10, 20, 50)
 _ROW_INCHES = 0.23
 
 
@@ -29,6 +30,7 @@ def require_drawable(path: Path, rivals: Sequence[str]) -> None:
 def draw(results: Sequence[Result], path: Path, gpu: str) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
+    from matplotlib.ticker import FixedLocator
 
     figure = Figure(figsize=(8, 1.6 + _ROW_INCHES * len(results)), layout="constrained")
     axes = figure.subplots()
@@ -41,6 +43,7 @@ def draw(results: Sequence[Result], path: Path, gpu: str) -> None:
 
     axes.axvline(1, color="black", linewidth=1.2, label="Surefoot")
     axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_locator(FixedLocator(_TICKS))
     axes.xaxis.set_major_formatter("{x:g}\N{MULTIPLICATION SIGN}")
     axes.set_yticks(range(len(results)), [_label(result) for result in results], fontsize=9)
     axes.set_ylim(len(results) - 0.5, -0.5)
