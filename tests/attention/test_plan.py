@@ -93,7 +93,7 @@ def test_no_worker_is_left_as_the_tail(requests):
     for item in lane.items:
         for _ in range(SPEC.kv_heads):
             heappush(loads, heappop(loads) + length(*item))
-    assert max(loads) < 1.25 * sum(loads) / len(loads)
+    assert max(loads) < 1.2 * sum(loads) / len(loads)
 
 
 @pytest.mark.parametrize("requests", [[(1, 4096)] * 64, [(512, 512)]], ids=["decode", "prefill"])

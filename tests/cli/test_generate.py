@@ -57,6 +57,15 @@ def test_an_error_is_its_message_alone(surefoot, arguments, message):
     assert message in err
 
 
+@pytest.mark.skipif(not transformers.__version__.startswith("5.17."), reason="in 5.27 GPT-J loads, and is served")
+def test_a_model_with_attention_of_its_own_is_refused(surefoot, tmp_path):
+    config = transformers.GPTJConfig(vocab_size=10, n_embd=16, n_layer=1, n_head=2, rotary_dim=4)
+    transformers.GPTJForCausalLM(config).save_pretrained(tmp_path)
+    status, _, err = surefoot("generate", "a", "--model", tmp_path / "config.json")
+    assert status == 1
+    assert "does not use Transformers' attention interface" in err
+
+
 @pytest.mark.hub
 def test_a_model_that_goes_around_the_attention_interface_is_refused(surefoot, tmp_path):
     transformers.AutoTokenizer.from_pretrained(PYTHIA[1]).save_pretrained(tmp_path)

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import surefoot as sf
-from surefoot.integrations.transformers.attention import recording_backends
+from surefoot.integrations.transformers.attention import attention_forward, recording_backends
 from tests.integrations.models import FAMILIES, greedy, left_padded, miniature_pair
 from tests.support import DEVICE, HAS_GPU
 
@@ -99,6 +99,13 @@ def test_a_compiled_forward_pass_runs_with_gradients_on_but_its_backward_pass_is
     assert_same_states(logits, stock(**inputs).logits, inputs["attention_mask"])
     with pytest.raises(sf.InputError, match="no backward pass"):
         logits.sum().backward()
+
+
+def test_a_model_may_change_the_output_in_place_with_gradients_on():
+    q, k, v = torch.randn(3, 1, 2, 5, 16, device=DEVICE, requires_grad=True)
+    out, _ = attention_forward(torch.nn.Module(), q, k, v, None)
+    doubled = out * 2
+    assert torch.equal(out.mul_(2), doubled)
 
 
 def test_training_is_refused():

@@ -144,7 +144,7 @@ class _NoBackward(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, out: Tensor, *inputs: Tensor) -> Tensor:
         context.save_for_backward(*inputs)
-        return out.clone()
+        return out.clone()  # autograd would forbid the model to change a view in place
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
