@@ -10,7 +10,7 @@ from surefoot.attention import value_checks
 from surefoot.attention.backend import Backend, Call
 from surefoot.attention.batch import Batch
 from surefoot.attention.hopper.backend import HopperBackend
-from surefoot.attention.hopper.tiles import hopper_obstacle
+from surefoot.attention.hopper.tiles import gpu_obstacle, hopper_obstacle
 from surefoot.attention.spec import MAX_HEAD_DIM, AttentionSpec, Limits
 from surefoot.attention.torch_backend import TorchBackend
 from surefoot.attention.triton_backend import TritonBackend
@@ -75,6 +75,6 @@ def has_kernels(rows: torch.Tensor, *other_dtypes: torch.dtype) -> bool:
     if head_dim % 8 or head_dim > MAX_HEAD_DIM:
         return False
     obstacle = triton_obstacle(rows.device, rows.dtype, *other_dtypes)
-    shared = obstacle or (None if gpu_of(rows.device).arch == "sm90" else "it needs an sm90 GPU")
+    shared = obstacle or gpu_obstacle(gpu_of(rows.device))
     obstacles = {"hopper": shared, "triton": obstacle, "torch": None}  # the two GPU backends share these kernels
     return choose("auto", settings.ATTENTION, obstacles, rows.device).name != "torch"

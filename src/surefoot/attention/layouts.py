@@ -60,7 +60,7 @@ def pool_of(name: str, cache: Scaled) -> tuple[int, int, int, int, float, int]:
     base, (page_stride, slot_stride, head_stride, last) = tensor.data_ptr(), tensor.stride()
     if last != 1 or (base | (page_stride | slot_stride | head_stride) * tensor.itemsize) & 15:
         page_stride, slot_stride, head_stride = _used_strides(name, tensor)
-    return base, page_stride, slot_stride, head_stride, scale, 0 if scale_tensor is None else scale_tensor.data_ptr()
+    return base, page_stride, slot_stride, head_stride, scale, address_of(scale_tensor)
 
 
 def table_of(block_table: torch.Tensor, cache_shape: torch.Size) -> tuple[int, int, int, int, int]:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from surefoot.bench.report import speed_up
+from surefoot.bench.report import rivals_in, speed_up
 from surefoot.bench.runner import OURS, Result
 from surefoot.errors import InputError, SurefootError
 
@@ -34,8 +34,7 @@ def draw(results: Sequence[Result], path: Path, gpu: str) -> None:
 
     figure = Figure(figsize=(8, 1.6 + _ROW_INCHES * len(results)), layout="constrained")
     axes = figure.subplots()
-    rivals = [name for name in dict.fromkeys(name for result in results for name in result.timings) if name != OURS]
-    for index, rival in enumerate(rivals):
+    for index, rival in enumerate(rivals_in(results)):
         points = [(ratio, row) for row, result in enumerate(results) if (ratio := speed_up(result, rival))]
         if points:
             ratios, rows = zip(*points, strict=True)

@@ -29,8 +29,12 @@ def problems(results: Sequence[Result]) -> Iterator[str]:
         )
 
 
+def rivals_in(results: Sequence[Result]) -> list[str]:
+    return [name for name in dict.fromkeys(name for result in results for name in result.timings) if name != OURS]
+
+
 def _table(results: list[Result]) -> Table:
-    rivals = [name for name in dict.fromkeys(name for result in results for name in result.timings) if name != OURS]
+    rivals = rivals_in(results)
     table = Table("case", box=box.SIMPLE_HEAD, show_edge=False)
     for heading in (OURS, "rate", "plan", "host", *rivals):
         table.add_column(heading, justify="right")

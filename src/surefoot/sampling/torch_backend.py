@@ -1,7 +1,7 @@
 """Sampling in PyTorch, for any device. It allocates, but never sorts the vocabulary or waits for the GPU."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,28 +41,41 @@ def _of_rows(parameters: Filters | Stream, rows: slice) -> list[Any]:
     return [value[rows] if isinstance(value, Tensor) else value for value in parameters]
 
 
-def _sample(logits: Tensor, filters: Filters, stream: Stream) -> Tensor:
+class _Candidates(NamedTuple):
+    """The whole rows or their shortlist, and what the filters make of them."""
+
+    logits: Tensor
+    ids: Tensor | None  # None for whole rows
+    temperature: Tensor
+    weights: Tensor
+    kept: Tensor
+
+
+def _candidates(logits: Tensor, filters: Filters) -> _Candidates:
     vocab = logits.shape[1]
     logits, temperature, greedy = _prepare(logits, filters)
     logits, ids = _shortlist(logits, greedy, filters)
     weights = _weigh(logits, temperature)
-    reached = (weights * _kept(logits, weights, greedy, filters, vocab)).cumsum(-1)
+    return _Candidates(logits, ids, temperature, weights, _kept(logits, weights, greedy, filters, vocab))
+
+
+def _sample(logits: Tensor, filters: Filters, stream: Stream) -> Tensor:
+    found = _candidates(logits, filters)
+    reached = (found.weights * found.kept).cumsum(-1)
     # The first token whose running sum reaches a point in (0, total] is one that added to it.
     point = _uniform(*(_column(value, logits, torch.int64) for value in stream)) * reached[:, -1:]
     places = (reached >= point).to(torch.uint8).argmax(-1, keepdim=True)
-    tokens = places if ids is None else ids.gather(1, places)
+    tokens = places if found.ids is None else found.ids.gather(1, places)
     return torch.where(reached[:, -1] > 0, tokens[:, 0], -1)
 
 
 def _filter(logits: Tensor, filters: Filters, out: Tensor) -> None:
-    logits, temperature, greedy = _prepare(logits, filters)
-    logits, ids = _shortlist(logits, greedy, filters)
-    kept = _kept(logits, _weigh(logits, temperature), greedy, filters, out.shape[1])
-    scaled = torch.where(kept, logits / temperature, -math.inf)
-    if ids is None:
+    found = _candidates(logits, filters)
+    scaled = torch.where(found.kept, found.logits / found.temperature, -math.inf)
+    if found.ids is None:
         out.copy_(scaled)
     else:
-        out.fill_(-math.inf).scatter_reduce_(1, ids, scaled, "amax")
+        out.fill_(-math.inf).scatter_reduce_(1, found.ids, scaled, "amax")
 
 
 def _prepare(logits: Tensor, filters: Filters) -> tuple[Tensor, Tensor, Tensor]:
@@ -85,7 +98,7 @@ def _shortlist(logits: Tensor, greedy: Tensor, filters: Filters) -> tuple[Tensor
     floor = logits.topk(most, sorted=False).values.amin(-1, keepdim=True).clamp(min=torch.finfo(torch.float32).min)
     rows, tokens = (logits >= floor).nonzero(as_tuple=True)  # more than k where the k-th is tied
     counts = rows.bincount(minlength=len(logits))
-    listed = torch.arange(max(1, int(counts.max()))) < counts[:, None]
+    listed = torch.arange(max(1, int(counts.max())), device=logits.device) < counts[:, None]
     ids = tokens.new_zeros(listed.shape).masked_scatter_(listed, tokens)
     return logits.gather(1, ids).masked_fill(~listed, -math.inf), ids
 

@@ -100,10 +100,14 @@ def plan_tilings(spec: AttentionSpec, gpu: Gpu) -> Tilings:
     return Tilings(replace(narrow.tiling, rows=portable.decode.rows), replace(wide.tiling, rows=prefill_rows))
 
 
+def gpu_obstacle(gpu: Gpu) -> str | None:
+    return None if gpu.arch == "sm90" else f"it needs an sm90 GPU such as the H100, and this is {gpu.name}"
+
+
 def hopper_obstacle(spec: AttentionSpec, gpu: Gpu) -> str | None:
     """Why the Hopper kernel cannot serve this, or None if it can."""
-    if gpu.arch != "sm90":
-        return f"it needs an sm90 GPU such as the H100, and this is {gpu.name}"
+    if obstacle := gpu_obstacle(gpu):
+        return obstacle
     if spec.dtype == torch.float32:
         return "the tensor cores have no true float32"
     if (spec.head_dim, spec.cache_dtype.itemsize) not in _SHAPES:

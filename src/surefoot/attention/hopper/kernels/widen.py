@@ -11,7 +11,7 @@ from surefoot.attention.hopper.kernels.pipes import Pipe, acquire, matrix, recei
 
 _AT_ONCE = gl.constexpr(8192)  # elements: 64 for each thread
 
-# Triton's own conversion to bfloat16 uses an instruction that runs at an eighth of the rate of these.
+# An fp8 value has so few bits that the top half of its float32 is its bfloat16, with no rounding to pay for.
 _HALVES_TO_BFLOAT16 = gl.constexpr("""{
     .reg .b16 a, b;
     .reg .b32 x, y;
