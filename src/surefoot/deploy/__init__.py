@@ -1,0 +1,1 @@
+"""From a model to its kernels: its config, its specs, and a bundle that holds them."""
