@@ -1,11 +1,11 @@
 """Loads a language model that attends through Surefoot, and its tokenizer. No code from the model's folder is run."""
 
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from surefoot.deploy.config_file import first_line, local_path, not_loaded
 from surefoot.errors import InputError
 from surefoot.integrations.transformers import NAME, register
 
@@ -18,10 +18,8 @@ class LanguageModel(NamedTuple):
 def load(name: str, device: torch.device, dtype: torch.dtype | None = None) -> LanguageModel:
     """``name`` is a Hugging Face id, a folder or its config.json. By default a GPU keeps the model's dtype."""
     register()
-    path = Path(name).expanduser()
-    if not path.exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1 or name.endswith(".json")):
-        raise InputError(f"The model {name!r} cannot be loaded: there is no such file or folder.")
-    source = str(path.parent if path.is_file() else path) if path.exists() else name
+    path = local_path(name)
+    source = name if path is None else str(path.parent if path.is_file() else path)
     try:
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)
         if config.is_encoder_decoder:
@@ -39,8 +37,7 @@ def load(name: str, device: torch.device, dtype: torch.dtype | None = None) -> L
     except Exception as error:  # Transformers, the hub and the weight readers share no error type
         if isinstance(error, KeyError) and error.args == (NAME,):
             raise not_served(name) from None
-        reason = str(error).strip().split("\n")[0][:500]
-        raise InputError(f"The model {name!r} cannot be loaded: {reason}") from error
+        raise not_loaded(name, first_line(error)) from error
     return LanguageModel(model.to(device).eval(), tokenizer)
 
 

@@ -1,0 +1,123 @@
+"""Finds and parses a model's config. It is only ever data: nothing from the model's folder is imported or run."""
+
+import json
+import os
+import stat
+from pathlib import Path
+
+from surefoot.deploy.fields import quote
+from surefoot.errors import InputError
+
+FILE_NAME = "config.json"
+MAX_BYTES = 16 << 20  # a quantised model's config can list every weight
+
+_GIVE_A_CONFIG = f"Give the model's folder or its {FILE_NAME}."
+_LFS_POINTER = "version https://git-lfs"
+
+
+def read_config(name: str) -> dict[str, object]:
+    """``name`` is a Hugging Face id, a model folder or a JSON file."""
+    path = local_path(name) or _download(name)
+    try:
+        return _parse(_read(path / FILE_NAME if os.path.isdir(path) else path))
+    except InputError as error:
+        raise not_loaded(name, str(error)) from None
+
+
+def local_path(name: str) -> Path | None:
+    """The file or folder that ``name`` is, or None for a Hugging Face id. A mistyped path is not taken for an id."""
+    if not name.strip():
+        raise not_loaded(name, "the name is empty. Give a Hugging Face id, a folder or a config file.")
+    path = os.path.expanduser(name)
+    try:
+        os.stat(path)
+    except PermissionError as error:
+        reason = f"{error.strerror}."
+    except (OSError, ValueError):
+        reason = "there is no such file or folder. A Hugging Face id has the form 'owner/name'."
+    else:
+        return Path(path)
+    if name.startswith((".", "/", "~")) or name.count("/") > 1 or name.endswith(("/", ".json")):
+        raise not_loaded(name, reason)
+    return None
+
+
+def not_loaded(name: str, reason: str) -> InputError:
+    return InputError(f"The model {name!r} cannot be loaded: {reason}")
+
+
+def first_line(error: Exception) -> str:
+    """Other libraries' messages run to pages."""
+    return str(error).strip().split("\n")[0][:500] or type(error).__name__
+
+
+def _download(name: str) -> Path:
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        raise not_loaded(
+            name,
+            "there is no such file or folder, and a Hugging Face id needs the huggingface_hub package. "
+            f"Run `pip install huggingface_hub`, or give the model's folder or its {FILE_NAME}.",
+        ) from None
+    try:
+        return Path(hf_hub_download(name, FILE_NAME))
+    except Exception as error:  # the hub, its HTTP client and its cache share no error type
+        raise not_loaded(
+            name,
+            f"there is no such file or folder, and Hugging Face gave no {FILE_NAME} ({first_line(error)}). "
+            "Check the id and, for a gated model, HF_TOKEN. Without a network, give the model's folder.",
+        ) from error
+
+
+def _read(path: Path) -> bytes:
+    try:
+        # Opening a pipe waits for a writer, and a device may never end.
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise InputError(f"{quote(path.name)} is not a regular file. {_GIVE_A_CONFIG}")
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except FileNotFoundError:
+        raise InputError(f"the folder has no {FILE_NAME}. Give the folder that holds it.") from None
+    except OSError as error:
+        raise InputError(f"{quote(path.name)} cannot be read: {error.strerror}.") from None
+    if len(content) > MAX_BYTES:
+        raise InputError(
+            f"{quote(path.name)} is larger than {MAX_BYTES >> 20} MiB, so it is no config. {_GIVE_A_CONFIG}"
+        )
+    return content
+
+
+def _parse(content: bytes) -> dict[str, object]:
+    # Every field that is used is ASCII, so a stray byte in some other string, such as a path, does no harm.
+    text = content.decode(json.detect_encoding(content), "replace")
+    if not text.strip():
+        raise InputError("its config is empty. Copy or download it again.")
+    if text.startswith(_LFS_POINTER):
+        raise InputError("its config is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+    try:
+        config = json.loads(text, object_pairs_hook=_without_conflicts)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"its config is not JSON at line {error.lineno}, column {error.colno} ({error.msg}; found "
+            f"{quote(text[error.pos : error.pos + 20])}). Correct it, or download it again."
+        ) from None
+    except RecursionError:
+        raise InputError(f"its config is nested too deeply to be a model's. {_GIVE_A_CONFIG}") from None
+    except InputError:
+        raise
+    except ValueError:  # Python's limit on the digits of an integer
+        raise InputError("its config holds an integer with thousands of digits. Correct it.") from None
+    if not isinstance(config, dict):
+        raise InputError(f"its config holds {quote(config)}; it must hold one JSON object. {_GIVE_A_CONFIG}")
+    return config
+
+
+def _without_conflicts(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """JSON does not say which of two values for a key counts."""
+    values: dict[str, object] = {}
+    for key, value in pairs:
+        first = values.setdefault(key, value)
+        if first is not value and first != value:
+            raise InputError(f"its config gives {quote(key)} twice, as {quote(first)} and {quote(value)}. Remove one.")
+    return values
