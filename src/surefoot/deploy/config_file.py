@@ -100,7 +100,8 @@ def _parse(content: bytes) -> dict[str, object]:
     except json.JSONDecodeError as error:
         raise InputError(
             f"its config is not JSON at line {error.lineno}, column {error.colno} ({error.msg}; found "
-            f"{quote(text[error.pos : error.pos + 20])}). Correct it, or download it again."
+            f"{quote(text[error.pos : error.pos + 20])}). JSON allows no comments or trailing commas. "
+            "Correct it, or download it again."
         ) from None
     except RecursionError:
         raise InputError(f"its config is nested too deeply to be a model's. {_GIVE_A_CONFIG}") from None

@@ -53,7 +53,7 @@ def read_model(
         full = AttentionSpec(
             q_heads=q_heads,
             kv_heads=kv_heads,
-            head_dim=_head_dim(config),
+            head_dim=_head_dim(config, family),
             page_size=page_size,
             dtype=dtype,
             kv_dtype=kv_dtype,
@@ -147,9 +147,11 @@ def _heads_per_gpu(config: Fields, tp: int) -> tuple[int, int]:
     return q_heads // tp, max(kv_heads // tp, 1)
 
 
-def _head_dim(config: Fields) -> int:
-    head_dim = config.optional_integer("head_dim", 1, _LARGEST)
-    if head_dim is None:
+def _head_dim(config: Fields, family: Family) -> int:
+    """Where a family has a head dim of its own, the hidden size says nothing about it, so null is an error."""
+    if family.shape.head_dim is not None or config.get("head_dim") is not None:
+        head_dim = config.integer("head_dim", 1, _LARGEST)
+    else:
         heads = config.integer("num_attention_heads", 1, MAX_HEADS)
         head_dim, left = divmod(config.integer("hidden_size", 1, _LARGEST), heads)
         if left:
