@@ -1,16 +1,17 @@
 """The benchmark's cases, its checks and its report."""
 
+from types import SimpleNamespace
+
 import pytest
 
-from surefoot.bench import attention_contenders, chart, report, sampling_contenders, workloads
+from surefoot.bench import attention_contenders, chart, report, timing, workloads
 from surefoot.bench.attention_case import AttentionCase
 from surefoot.bench.runner import Result, Timing
-from surefoot.bench.sampling_case import SamplingCase
 from tests.support import DEVICE
 
 
 def test_the_standard_cases_and_their_work():
-    cases = {case.name: case for case in workloads.standard()}
+    cases = {case.name: case for case in workloads.select(["*"]) if not case.group.startswith("sampling-")}
     assert len(cases) == 24 + 16
     assert cases["decode-64x4k"].bytes_moved == 64 * (4096 * 8 * 128 * 2 * 2 + 32 * 128 * 2 * 2)
     assert cases["decode-window-64x4k"].flops == 64 * 4 * 64 * 64 * 128
@@ -30,21 +31,28 @@ def test_the_attention_check_passes_a_right_result_and_fails_a_wrong_one(name, w
     assert not case.check(lambda layer: case.out)[1]
 
 
-@pytest.mark.parametrize("filters", [{}, {"top_k": 20, "top_p": 0.8}, {"top_p": 0.9}], ids=str)
-@pytest.mark.parametrize("name", ["surefoot", "pytorch"])
-def test_the_sampling_check_passes_right_draws_and_fails_wrong_ones(name, filters):
-    case = SamplingCase(workloads.SamplingWorkload("small", "", 1000, 64, 1.0, **filters), DEVICE)
-    assert case.check(sampling_contenders.CONTENDERS[name](case))[1]
-    assert not case.check(lambda layer: case.logits[layer].argmax(-1))[1]
-    assert not case.check(lambda layer: case.logits[layer].argmin(-1))[1]
+def test_wall_time_includes_the_wait_and_not_the_reset(monkeypatch):
+    clock = SimpleNamespace(now=0.0, queued=0.0)
+
+    def queue(seconds):
+        clock.now += 1e-6
+        clock.queued += seconds
+
+    def wait():
+        clock.now, clock.queued = clock.now + clock.queued, 0.0
+
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    runs = {"quick": lambda _: queue(5e-6), "slow": lambda _: queue(50e-6)}
+    assert timing.wall_times(runs, 1, 3, lambda: queue(1.0), wait) == pytest.approx({"quick": 6, "slow": 51})
 
 
 def test_the_report_gives_times_rates_and_ratios(capsys):
-    timings = {"surefoot": Timing(us=100.0, host_us=12.0), "fa3": Timing(us=125.0), "pytorch": Timing(problem="wrong")}
+    ours = Timing(us=100.0, host_us=12.0, wall_us=115.0)
+    timings = {"surefoot": ours, "fa3": Timing(us=125.0), "pytorch": Timing(problem="wrong")}
     results = [Result("a", "decode", 290_000_000, 10**9, timings), Result("b", "prefill", 10**6, 45 * 10**9, timings)]
     report.print_tables(results)
     out = " ".join(capsys.readouterr().out.split())
-    assert "a 100.0 2.90 TB/s 12.0 125.0 (1.25x) failed" in out
+    assert "a 100.0 2.90 TB/s 12.0 115.0 125.0 (1.25x) failed" in out
     assert "b 100.0 450 TFLOP/s" in out
     assert next(report.problems(results)) == "a, pytorch: wrong"
 

@@ -16,8 +16,9 @@ def test_an_unknown_name_is_refused_with_the_known_ones(surefoot, option):
 
 
 @pytest.mark.skipif(HAS_GPU, reason="needs a host with no GPU")
-def test_it_says_that_it_needs_a_gpu(surefoot):
-    status, _, err = surefoot("bench")
+@pytest.mark.parametrize("arguments", [[], ["--case", "cpu", "--case", "top-k-8"]], ids=["all", "some"])
+def test_it_says_that_it_needs_a_gpu(surefoot, arguments):
+    status, _, err = surefoot("bench", *arguments)
     assert status == 1
     assert "no GPU" in err
 
@@ -31,6 +32,17 @@ def test_it_times_and_checks_each_contender(surefoot):
     for result in results:
         assert list(result["timings"]) == ["surefoot", "pytorch"]
         assert all(timing["us"] > 0 and timing["problem"] is None for timing in result["timings"].values())
+    assert all(timing["wall_us"] > 0 for timing in results[1]["timings"].values())
+
+
+def test_the_cpu_comparison_needs_no_gpu(surefoot):
+    pytest.importorskip("transformers")
+    status, out, err = surefoot("bench", "--case", "cpu*-1", "--repeats", 1, "--json")
+    result = json.loads(out)
+    assert status == 0
+    assert "CPU (threads: " in err
+    assert (result["case"], list(result["timings"])) == ("cpu-top-k+top-p-1", ["surefoot", "transformers"])
+    assert all(timing["us"] == timing["wall_us"] > 0 for timing in result["timings"].values())
 
 
 @pytest.mark.parametrize(

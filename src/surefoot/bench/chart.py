@@ -27,7 +27,7 @@ def require_drawable(path: Path, rivals: Sequence[str]) -> None:
         raise SurefootError("--plot needs Matplotlib: pip install matplotlib.")
 
 
-def draw(results: Sequence[Result], path: Path, gpu: str) -> None:
+def draw(results: Sequence[Result], path: Path, device: str) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
     from matplotlib.ticker import FixedLocator
@@ -46,7 +46,7 @@ def draw(results: Sequence[Result], path: Path, gpu: str) -> None:
     axes.xaxis.set_major_formatter("{x:g}\N{MULTIPLICATION SIGN}")
     axes.set_yticks(range(len(results)), [_label(result) for result in results], fontsize=9)
     axes.set_ylim(len(results) - 0.5, -0.5)
-    axes.set_xlabel(f"Time relative to Surefoot, on an {gpu}. Right of the line is slower.", fontsize=9)
+    axes.set_xlabel(f"Time relative to Surefoot, on an {device}. Right of the line is slower.", fontsize=9)
     axes.grid(color="0.9")
     axes.spines[:].set_visible(False)
     figure.legend(loc="outside upper center", ncols=4, frameon=False)

@@ -36,13 +36,13 @@ def rivals_in(results: Sequence[Result]) -> list[str]:
 def _table(results: list[Result]) -> Table:
     rivals = rivals_in(results)
     table = Table("case", box=box.SIMPLE_HEAD, show_edge=False)
-    for heading in (OURS, "rate", "plan", "host", *rivals):
+    for heading in (OURS, "rate", "plan", "host", "wall", *rivals):
         table.add_column(heading, justify="right")
     for result in results:
         ours = result.timings[OURS]
-        plan, host = ("" if time is None else f"{time:.1f}" for time in (result.plan_us, ours.host_us))
-        table.add_row(result.case, _time(ours), _rate(result), plan, host, *(_beside(result, name) for name in rivals))
-    table.add_row("geometric mean", "", "", "", "", *(_mean_ratio(results, name) for name in rivals))
+        others = ("" if time is None else f"{time:.1f}" for time in (result.plan_us, ours.host_us, ours.wall_us))
+        table.add_row(result.case, _time(ours), _rate(result), *others, *(_beside(result, name) for name in rivals))
+    table.add_row("geometric mean", *[""] * 5, *(_mean_ratio(results, name) for name in rivals))
     return table
 
 
@@ -56,7 +56,8 @@ def _rate(result: Result) -> str:
         return ""
     if result.flops > _COMPUTE_BOUND * result.bytes_moved:
         return f"{result.flops / time / 1e6:.0f} TFLOP/s"
-    return f"{result.bytes_moved / time / 1e6:.2f} TB/s"
+    gigabytes = result.bytes_moved / time / 1e3
+    return f"{gigabytes:.2f} GB/s" if gigabytes < 10 else f"{gigabytes / 1e3:.2f} TB/s"
 
 
 def speed_up(result: Result, rival: str) -> float | None:

@@ -1,22 +1,26 @@
 """Runs one case: builds each contender, checks it, then times them all together."""
 
 import importlib.util
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 
-from surefoot.bench import attention_contenders, sampling_contenders, timing
+from surefoot.bench import attention_contenders, cpu_contenders, sampling_contenders, timing
 from surefoot.bench.attention_case import AttentionCase, Layer
 from surefoot.bench.sampling_case import SamplingCase
-from surefoot.bench.workloads import AttentionWorkload, Workload
+from surefoot.bench.workloads import CPU_GROUP, AttentionWorkload, Workload
 from surefoot.errors import InputError
 
 OURS = "surefoot"
 _PLANS = 16  # in the graph that times them
-_PACKAGES = {"fa3": "vllm", "vllm": "vllm", "flashinfer": "flashinfer", "pytorch": "torch"}  # by a name's first word
+_PACKAGES = {"fa3": "vllm", "pytorch": "torch"}  # by a name's first word, where that is not the package's name
+
+Case = AttentionCase | SamplingCase
+Builders = Mapping[str, Callable[[Any], Layer | None]]
 
 
 @dataclass
@@ -25,6 +29,7 @@ class Timing:
     host_us: float | None = None
     error: float | None = None  # as the case's `check` measures it
     problem: str | None = None  # why there is no time
+    wall_us: float | None = None  # sampling only
 
 
 @dataclass
@@ -38,43 +43,90 @@ class Result:
 
 
 def select_rivals(patterns: Sequence[str]) -> list[str]:
-    rivals = [name for name in attention_contenders.CONTENDERS | sampling_contenders.CONTENDERS if name != OURS]
-    installed = [name for name in rivals if importlib.util.find_spec(_PACKAGES[name.split("-")[0]])]
+    known = {**attention_contenders.CONTENDERS, **sampling_contenders.CONTENDERS, **cpu_contenders.CONTENDERS}
+    installed = [name for name in known if name != OURS and _is_installed(name.split("-")[0])]
     for pattern in patterns:
         if pattern != "none" and not any(fnmatchcase(name, pattern) for name in installed):
             raise InputError(f"--rival {pattern!r} matches none of those installed: {', '.join(installed)}, or none.")
     return [name for name in installed if any(fnmatchcase(name, pattern) for pattern in patterns)]
 
 
+def _is_installed(library: str) -> bool:
+    return importlib.util.find_spec(_PACKAGES.get(library, library)) is not None
+
+
 def run(workload: Workload, rivals: Sequence[str], repeats: int) -> Result:
     torch.cuda.empty_cache()
     torch.manual_seed(0)
-    case: Any
-    builders: Mapping[str, Callable[[Any], Layer | None]]
+    plan_us = None
     if isinstance(workload, AttentionWorkload):
-        case, builders = AttentionCase(workload), attention_contenders.CONTENDERS
+        timings, plan_us = _run_attention(AttentionCase(workload), rivals, repeats)
+    elif workload.group == CPU_GROUP:
+        timings = _run_on_cpu(SamplingCase(workload, "cpu"), rivals, repeats)
     else:
-        case, builders = SamplingCase(workload), sampling_contenders.CONTENDERS
+        timings = _run_sampling(SamplingCase(workload), rivals, repeats)
+    return Result(workload.name, workload.group, workload.bytes_moved, workload.flops, timings, plan_us)
 
-    timings, graphs, contenders = {}, {}, {}
+
+def _run_attention(case: AttentionCase, rivals: Sequence[str], repeats: int) -> tuple[dict[str, Timing], float | None]:
+    timings, contenders = _checked(case, attention_contenders.CONTENDERS, rivals)
+    timed = _time_on_gpu(case, contenders, timings, repeats)
+    return timings, _plan_time(case, repeats) if OURS in timed else None
+
+
+def _run_sampling(case: SamplingCase, rivals: Sequence[str], repeats: int) -> dict[str, Timing]:
+    timings, contenders = _checked(case, sampling_contenders.CONTENDERS, rivals)
+    timed = _time_on_gpu(case, contenders, timings, repeats)
+    for name, time in timing.wall_times(timed, case.layers, repeats, case.reset, torch.cuda.synchronize).items():
+        timings[name].wall_us = time
+    return timings
+
+
+def _run_on_cpu(case: SamplingCase, rivals: Sequence[str], repeats: int) -> dict[str, Timing]:
+    timings, contenders = _checked(case, cpu_contenders.CONTENDERS, rivals)
+    for name, time in timing.wall_times(contenders, case.layers, repeats, case.reset, torch.cpu.synchronize).items():
+        timings[name].us = timings[name].wall_us = time
+    return timings
+
+
+def _checked(case: Case, builders: Builders, rivals: Sequence[str]) -> tuple[dict[str, Timing], dict[str, Layer]]:
+    """An entry for each contender that serves the case, and those of them that got it right."""
+    timings: dict[str, Timing] = {}
+    contenders = {}
     for name in (name for name in (OURS, *rivals) if name in builders):
-        try:
+        with _noting_failure(timings, name):
             if (contender := builders[name](case)) is None:
                 continue
-            error, correct = case.check(contender)
-            if not correct:
-                timings[name] = Timing(problem=f"wrong result (error {error:.2g})")
-                continue
-            graphs[name], contenders[name] = timing.capture(contender, case.layers), contender
-            timings[name] = Timing(error=error)
-        except Exception as failure:  # one library's failure must not cost the others their figures
-            timings[name] = Timing(problem=f"{type(failure).__name__}: {str(failure)[:300]}")
+            if isinstance(case, SamplingCase):
+                error, correct = case.check(contender, exact_ties=name == OURS)
+            else:
+                error, correct = case.check(contender)
+            timings[name] = Timing(error=error) if correct else Timing(problem=f"wrong result (error {error:.2g})")
+            if correct:
+                contenders[name] = contender
+    return timings, contenders
 
+
+def _time_on_gpu(
+    case: Case, contenders: dict[str, Layer], timings: dict[str, Timing], repeats: int
+) -> dict[str, Layer]:
+    """Fills in the graph and host times. Returns the contenders that could be captured."""
+    graphs = {}
+    for name, contender in contenders.items():
+        with _noting_failure(timings, name):
+            graphs[name] = timing.capture(contender, case.layers)
     for name, time in timing.graph_times(graphs, case.layers, repeats, case.reset).items():
         timings[name].us = time
         timings[name].host_us = timing.host_time(contenders[name], case.layers, case.reset)
-    plan_us = _plan_time(case, repeats) if isinstance(case, AttentionCase) and OURS in graphs else None
-    return Result(workload.name, workload.group, workload.bytes_moved, workload.flops, timings, plan_us)
+    return {name: contenders[name] for name in graphs}
+
+
+@contextmanager
+def _noting_failure(timings: dict[str, Timing], name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as failure:  # one library's failure must not cost the others their figures
+        timings[name] = Timing(problem=f"{type(failure).__name__}: {str(failure)[:300]}")
 
 
 def _plan_time(case: AttentionCase, repeats: int) -> float:

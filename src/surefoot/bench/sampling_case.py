@@ -1,54 +1,71 @@
 """The tensors of a sampling case, and the check of its draws against float64."""
 
 import math
+from itertools import cycle, islice
 
 import torch
 from torch import Tensor
 
 from surefoot.bench.attention_case import Layer
+from surefoot.bench.sampling_logits import KINDS
+from surefoot.bench.sampling_oracle import Columns, Oracle, Verdict
 from surefoot.bench.workloads import SamplingWorkload
+from surefoot.runtime.variant import ceil_div
 
-_TOP_P_SLACK = 1e-4  # rivals sum in float32
+_LEAST_DRAWS = 256  # with only a few, no mean quantile would be too far from a half
 
 
 class SamplingCase:
-    """Zipf-like logits, a fresh set for each of the calls in a graph. Every parameter is a per-row tensor."""
+    """A fresh set of logits for each of the calls in a graph. Every parameter is a per-row tensor.
+
+    As in vLLM, a filter that no row uses is None, and a row without top-k among others has the vocabulary as its k.
+    """
 
     def __init__(self, workload: SamplingWorkload, device: str = "cuda", layers: int = 8) -> None:
         self.workload, self.layers = workload, layers
-        shape = (layers, workload.rows, workload.vocab)
-        ranks = torch.rand(shape, device=device).argsort(-1) + 1
-        slopes = torch.empty(layers, workload.rows, 1, device=device).uniform_(1.1, 2.5)
-        self._pristine = -slopes * ranks.log() + 0.3 * torch.randn(shape, device=device)
+        self._pristine = KINDS[workload.logits]((layers, workload.rows, workload.vocab), device).to(workload.dtype)
         self.logits = self._pristine.clone().unbind()
 
-        def column(value: float, dtype: torch.dtype) -> Tensor:
-            return torch.full((workload.rows,), value, dtype=dtype, device=device)
-
-        self.temperature = column(workload.temperature, torch.float32)
-        self.top_k = None if workload.top_k is None else column(workload.top_k, torch.int32)
-        self.top_p = None if workload.top_p is None else column(workload.top_p, torch.float32)
+        modes = list(islice(cycle(workload.modes), workload.rows))
+        temperature, top_k, top_p, min_p = (
+            torch.tensor(values, dtype=torch.float32, device=device) for values in zip(*modes, strict=True)
+        )
+        top_k = top_k.int().masked_fill(top_k == 0, workload.vocab).clamp(max=workload.vocab)
+        greedy = temperature == 0
+        self.temperature = temperature
+        self.divisor = temperature.masked_fill(greedy, 1)
+        self.greedy = greedy if greedy.any() else None
+        self.top_k = top_k if (top_k < workload.vocab).any() else None
+        self.top_p = top_p if (top_p < 1).any() else None
+        self.min_p = min_p if min_p.any() else None
         self.seeds = torch.arange(workload.rows, device=device) + 1
-        self.positions = [column(layer, torch.int64) for layer in range(layers)]
+        self.positions = [torch.full_like(self.seeds, layer) for layer in range(layers)]
+        columns = self.divisor.double(), top_k.long().masked_fill(greedy, 1), top_p.double(), min_p.double()
+        self._columns = Columns(*(column[:, None] for column in columns))
 
     def reset(self) -> None:
         """Several rivals overwrite their logits."""
         for logits, pristine in zip(self.logits, self._pristine, strict=True):
             logits.copy_(pristine)
 
-    def check(self, run: Layer) -> tuple[float, bool]:
+    def check(self, run: Layer, exact_ties: bool = True) -> tuple[float, bool]:
         """How far the draws' mean quantile is from a half; and whether that is chance and all were kept tokens."""
-        self.reset()
-        quantiles, allowed = zip(*(self._judge(layer, run(layer).long()) for layer in range(self.layers)), strict=True)
-        error = abs(float(torch.cat(quantiles).mean()) - 0.5)
-        return error, all(allowed) and error < 5 / math.sqrt(12 * self.layers * self.workload.rows)
+        verdicts = [
+            Oracle(self._pristine[layer], self._columns, exact_ties).judge(self._draws(run, layer))
+            for layer in range(self.layers)
+        ]
+        allowed, low, high = Verdict(*map(torch.cat, zip(*verdicts, strict=True)))
+        error = max(0.0, float(low.mean()) - 0.5, 0.5 - float(high.mean()))
+        return error, bool(allowed.all()) and error < 5 / math.sqrt(12 * allowed.numel())
 
-    def _judge(self, layer: int, tokens: Tensor) -> tuple[Tensor, bool]:
-        workload = self.workload
-        ranked, order = self._pristine[layer].sort(dim=-1, descending=True, stable=True)
-        weights = (ranked[:, : workload.top_k].double() / workload.temperature).softmax(-1)
-        ahead = weights.cumsum(-1) - weights
-        drawn = order[:, : workload.top_k] == tokens.view(-1, 1)
-        top_p = workload.top_p or math.inf
-        quantiles = ((ahead + weights / 2) * drawn).sum(-1) / (weights * (ahead < top_p)).sum(-1)
-        return quantiles, bool((drawn & (ahead < top_p + _TOP_P_SLACK)).any(-1).all())
+    def _draws(self, run: Layer, layer: int) -> Tensor:
+        """``[rows, draws]``. A small batch is drawn again at other positions."""
+        draws = []
+        try:
+            for turn in range(ceil_div(_LEAST_DRAWS, self.layers * self.workload.rows)):
+                self.logits[layer].copy_(self._pristine[layer])
+                self.positions[layer].fill_(layer + turn * self.layers)
+                draws.append(run(layer).reshape(self.workload.rows).to(torch.int64, copy=True))
+        finally:
+            self.positions[layer].fill_(layer)
+        return torch.stack(draws, dim=1)

@@ -1,4 +1,8 @@
-"""How each library is called for sampling, from raw logits to token ids."""
+"""How each library is called for sampling, from raw logits to token ids.
+
+What a rival lacks is put around it as vLLM does, inside the timed call: float32 logits, a mask for min-p, and an argmax
+for greedy rows. A builder returns None for a case that its kernel does not cover.
+"""
 
 import math
 from collections.abc import Callable
@@ -11,11 +15,15 @@ from surefoot.bench.attention_case import Layer
 from surefoot.bench.sampling_case import SamplingCase
 from surefoot.sampling.sampler import Sampler
 
+_CAKE_MOST_K = 1024
+
 
 def surefoot(case: SamplingCase) -> Layer:
-    sampler = Sampler(case.workload.vocab, max(256, case.workload.rows), device=case.seeds.device)
-    given = {"temperature": case.temperature, "top_k": case.top_k, "top_p": case.top_p, "seeds": case.seeds}
+    workload = case.workload
+    sampler = Sampler(workload.vocab, max(256, workload.rows), dtype=workload.dtype, device=case.seeds.device)
+    given = {"temperature": case.temperature, "top_k": case.top_k, "top_p": case.top_p, "min_p": case.min_p}
     parameters: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    parameters["seeds"] = case.seeds
     out = torch.empty_like(case.seeds)
     return lambda layer: sampler(case.logits[layer], out=out, positions=case.positions[layer], **parameters)
 
@@ -26,8 +34,8 @@ def pytorch(case: SamplingCase) -> Layer:
     def race(probabilities: Tensor) -> Tensor:
         return (probabilities / torch.empty_like(probabilities).exponential_()).argmax(-1, keepdim=True)
 
-    def run(layer: int) -> Tensor:
-        logits = case.logits[layer].div_(case.temperature[:, None])
+    def draw(logits: Tensor) -> Tensor:
+        logits = _scaled(case, logits)
         if case.top_k is None and case.top_p is None:
             return race(logits.softmax(-1))
         ranked, order = logits.sort(-1, descending=True)
@@ -38,7 +46,7 @@ def pytorch(case: SamplingCase) -> Layer:
             probabilities.masked_fill_(probabilities.cumsum(-1) - probabilities >= case.top_p[:, None], 0)
         return order.gather(1, race(probabilities))
 
-    return run
+    return _with_greedy_rows(case, draw)
 
 
 def vllm_triton(case: SamplingCase) -> Layer:
@@ -46,13 +54,21 @@ def vllm_triton(case: SamplingCase) -> Layer:
     from vllm.v1.worker.gpu.sample.gumbel import apply_temperature, gumbel_sample
 
     rows = torch.arange(case.workload.rows, dtype=torch.int32, device=case.seeds.device)
-    filtered = case.top_k is not None or case.top_p is not None
+    cut = case.top_k is not None or case.top_p is not None
+    filtered = cut or case.min_p is not None
+    only_top_p = any(mode.top_p < 1 and not mode.top_k for mode in case.workload.modes)
+    if case.min_p is not None:
+        from vllm.v1.worker.gpu.sample.min_p import apply_min_p
 
     def run(layer: int) -> Any:
         logits = case.logits[layer]
         if filtered:
+            logits = logits.float()
             apply_temperature(logits, rows, case.temperature)
-            logits = apply_top_k_top_p_triton(logits, case.top_k, case.top_p, has_topp_only_rows=case.top_k is None)
+        if case.min_p is not None:
+            apply_min_p(logits, rows, case.min_p)
+        if cut:
+            logits = apply_top_k_top_p_triton(logits, case.top_k, case.top_p, has_topp_only_rows=only_top_p)
         return gumbel_sample(logits, rows, case.temperature, case.seeds, case.positions[layer], not filtered, False)
 
     return run
@@ -61,31 +77,58 @@ def vllm_triton(case: SamplingCase) -> Layer:
 def flashinfer(case: SamplingCase) -> Layer:
     from flashinfer import sampling
 
-    def run(layer: int) -> Any:
-        logits = case.logits[layer]
+    def draw(logits: Tensor) -> Any:
         if case.top_k is not None and case.top_p is not None:
-            scaled = logits.div_(case.temperature[:, None])
-            return sampling.top_k_top_p_sampling_from_logits(scaled, case.top_k, case.top_p)
-        probabilities = sampling.softmax(logits, case.temperature)
+            return sampling.top_k_top_p_sampling_from_logits(_scaled(case, logits), case.top_k, case.top_p)
+        if case.min_p is None:
+            probabilities = sampling.softmax(logits, case.divisor)
+        else:
+            probabilities = sampling.softmax(_scaled(case, logits))
         if case.top_k is not None:
             return sampling.top_k_sampling_from_probs(probabilities, case.top_k)
         if case.top_p is not None:
             return sampling.top_p_sampling_from_probs(probabilities, case.top_p)
         return sampling.sampling_from_probs(probabilities)
 
-    return run
+    return _with_greedy_rows(case, draw)
 
 
 def flashinfer_cake(case: SamplingCase) -> Layer | None:
     """FlashInfer's top-k sampler, which needs a bound on k from the host."""
+    most_k = None if case.top_k is None else int(case.top_k.max())
+    if most_k is None or most_k > _CAKE_MOST_K or case.min_p is not None:
+        return None
+
     from flashinfer import cake_sampling, sampling
 
-    if case.top_k is None:
-        return None
     top_p = torch.ones_like(case.temperature) if case.top_p is None else case.top_p
-    return lambda layer: cake_sampling.top_k_top_p_sampling_from_probs(
-        sampling.softmax(case.logits[layer], case.temperature), case.top_k, top_p, top_k_max=case.workload.top_k
-    )
+
+    def draw(logits: Tensor) -> Any:
+        probabilities = sampling.softmax(logits, case.divisor)
+        return cake_sampling.top_k_top_p_sampling_from_probs(probabilities, case.top_k, top_p, top_k_max=most_k)
+
+    return _with_greedy_rows(case, draw)
+
+
+def _with_greedy_rows(case: SamplingCase, draw: Callable[[Tensor], Tensor]) -> Layer:
+    """``draw`` gets float32 logits, which it may overwrite."""
+
+    def run(layer: int) -> Tensor:
+        logits = case.logits[layer].float()
+        if case.greedy is None:
+            return draw(logits)
+        best = logits.argmax(-1)
+        return torch.where(case.greedy, best, draw(logits).view(-1))
+
+    return run
+
+
+def _scaled(case: SamplingCase, logits: Tensor) -> Tensor:
+    """Temperature and min-p, in place."""
+    logits.div_(case.divisor[:, None])
+    if case.min_p is not None:
+        logits.masked_fill_(logits < logits.amax(-1, keepdim=True) + case.min_p[:, None].log(), -math.inf)
+    return logits
 
 
 CONTENDERS: dict[str, Callable[[SamplingCase], Layer | None]] = {

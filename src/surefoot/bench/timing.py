@@ -1,8 +1,8 @@
-"""GPU time inside CUDA graphs, and host time outside them. Both are microseconds per call."""
+"""GPU time inside CUDA graphs, and host and wall time outside them. All are microseconds per call."""
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
@@ -23,23 +23,47 @@ def capture(run: Callable[[int], object], layers: int) -> torch.cuda.CUDAGraph:
 def graph_times(
     graphs: Mapping[str, torch.cuda.CUDAGraph], layers: int, repeats: int, reset: Callable[[], None]
 ) -> dict[str, float]:
-    """Median times. The graphs take turns, in rotating order, so that a drifting clock treats them all alike."""
+    """Median times."""
     flush = torch.ones(_FLUSH_BYTES // 4, device="cuda")
-    names = list(graphs)
-    samples: dict[str, list[float]] = {name: [] for name in names}
+    samples: dict[str, list[float]] = {name: [] for name in graphs}
+    for name in _turns(list(graphs), repeats):
+        start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        reset()
+        flush.sum()  # reading leaves the L2 full of clean lines, which cost nothing to evict
+        torch.cuda._sleep(400_000)  # the host queues the whole graph meanwhile
+        start.record()
+        graphs[name].replay()
+        stop.record()
+        stop.synchronize()
+        samples[name].append(start.elapsed_time(stop) * 1e3 / layers)
+    return {name: statistics.median(times[_WARM_UP_REPLAYS:]) for name, times in samples.items()}
+
+
+def wall_times(
+    runs: Mapping[str, Callable[[int], object]],
+    layers: int,
+    repeats: int,
+    reset: Callable[[], None],
+    wait: Callable[[], None],
+) -> dict[str, float]:
+    """Median times from the start of one call, on an idle device, until ``wait`` has seen it end."""
+    samples: dict[str, list[float]] = {name: [] for name in runs}
+    for name in _turns(list(runs), repeats):
+        reset()
+        wait()
+        for layer in range(layers):
+            start = time.perf_counter()
+            runs[name](layer)
+            wait()
+            samples[name].append((time.perf_counter() - start) * 1e6)
+    return {name: statistics.median(times[_WARM_UP_REPLAYS * layers :]) for name, times in samples.items()}
+
+
+def _turns(names: list[str], repeats: int) -> Iterator[str]:
+    """The contenders take turns, in rotating order, so that a drifting clock treats them all alike."""
     for repeat in range(_WARM_UP_REPLAYS + repeats):
         for turn in range(len(names)):
-            name = names[(repeat + turn) % len(names)]
-            start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            reset()
-            flush.sum()  # reading leaves the L2 full of clean lines, which cost nothing to evict
-            torch.cuda._sleep(400_000)  # the host queues the whole graph meanwhile
-            start.record()
-            graphs[name].replay()
-            stop.record()
-            stop.synchronize()
-            samples[name].append(start.elapsed_time(stop) * 1e3 / layers)
-    return {name: statistics.median(times[_WARM_UP_REPLAYS:]) for name, times in samples.items()}
+            yield names[(repeat + turn) % len(names)]
 
 
 def host_time(run: Callable[[int], object], layers: int, reset: Callable[[], None]) -> float:

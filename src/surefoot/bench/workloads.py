@@ -1,4 +1,4 @@
-"""The standard cases, read from workloads.json."""
+"""The cases, read from workloads.json."""
 
 import json
 from collections.abc import Sequence
@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from importlib import resources
 from itertools import product
+from typing import Any, NamedTuple
 
 import torch
 
 from surefoot.errors import InputError
 
+CPU_GROUP = "cpu"
+_ON_REQUEST = ("sweep", CPU_GROUP)  # groups that run only when named
 _SWEEP_BATCHES = (1, 3, 8, 17, 32, 70, 128, 256, 512)
 _SWEEP_CONTEXTS = (128, 512, 2048, 8192, 32768, 131072)
 _SWEEP_MOST_KEYS = 2_300_000  # 9 GB for each layer
@@ -50,19 +53,28 @@ class AttentionWorkload:
         return 4 * q_heads * head_dim * sum(seen)
 
 
+class Mode(NamedTuple):
+    """One row's sampling parameters. A temperature of 0 is greedy."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+
 @dataclass(frozen=True)
 class SamplingWorkload:
     name: str
     group: str
     vocab: int
     rows: int
-    temperature: float
-    top_k: int | None = None
-    top_p: float | None = None
+    modes: tuple[Mode, ...]  # the rows take them in turn
+    logits: str = "zipf"  # one of `sampling_logits.KINDS`
+    dtype: torch.dtype = torch.float32
 
     @property
     def bytes_moved(self) -> int:
-        return 4 * self.rows * self.vocab
+        return self.dtype.itemsize * self.rows * self.vocab
 
     @property
     def flops(self) -> int:
@@ -72,7 +84,7 @@ class SamplingWorkload:
 Workload = AttentionWorkload | SamplingWorkload
 
 
-def standard() -> list[Workload]:
+def declared() -> list[Workload]:
     cases = json.loads(resources.files(__package__).joinpath("workloads.json").read_text(encoding="utf-8"))
     attention = [
         AttentionWorkload(
@@ -86,11 +98,18 @@ def standard() -> list[Workload]:
         for case in cases["attention"]
     ]
     sampling = [
-        SamplingWorkload(f"{mode}-{rows}", "sampling", cases["sampling"]["vocab"], rows, **parameters)
-        for mode, parameters in cases["sampling"]["modes"].items()
-        for rows in cases["sampling"]["batches"]
+        _sampling_workload(f"{name}-{rows}", group, rows, shared | case)
+        for group, shared in cases["sampling"]["groups"].items()
+        for name, case in shared["cases"].items()
+        for rows in shared["batches"]
     ]
     return [*attention, *sampling]
+
+
+def _sampling_workload(name: str, group: str, rows: int, case: dict[str, Any]) -> SamplingWorkload:
+    modes = tuple(Mode(**mode) for mode in case["modes"])
+    dtype = getattr(torch, case.get("dtype", "float32"))
+    return SamplingWorkload(name, group, case["vocab"], rows, modes, case.get("logits", "zipf"), dtype)
 
 
 def sweep() -> list[Workload]:
@@ -103,7 +122,8 @@ def sweep() -> list[Workload]:
 
 
 def select(patterns: Sequence[str]) -> list[Workload]:
-    cases = standard() + (sweep() if any(pattern.startswith("sweep") for pattern in patterns) else [])
+    unnamed = [group for group in _ON_REQUEST if not any(pattern.startswith(group) for pattern in patterns)]
+    cases = [case for case in declared() + sweep() if case.group not in unnamed]
 
     def matches(case: Workload, pattern: str) -> bool:
         return fnmatchcase(case.name, pattern) or case.group == pattern

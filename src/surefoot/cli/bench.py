@@ -1,6 +1,7 @@
 """`surefoot bench`."""
 
 import json
+import platform
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -24,7 +25,10 @@ def bench(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="One line per case.")] = False,
 ) -> None:
-    """Time the standard cases on the GPU, beside whichever rivals are installed, and check every result."""
+    """Time the standard cases beside whichever rivals are installed, and check every result.
+
+    All need a GPU but those of --case cpu.
+    """
     import torch
 
     from surefoot.bench import chart, report, runner, workloads
@@ -33,9 +37,16 @@ def bench(
     rivals = runner.select_rivals(rival or ["*"])
     if plot is not None:
         chart.require_drawable(plot, rivals)
-    if not torch.cuda.is_available():
-        raise SurefootError("surefoot bench times CUDA graphs, and PyTorch sees no GPU here.")
-    log(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}; rivals: {', '.join(rivals) or 'none'}")
+    on_cpu = [workload.group == workloads.CPU_GROUP for workload in cases]
+    if not all(on_cpu) and not torch.cuda.is_available():
+        raise SurefootError(
+            "surefoot bench times CUDA graphs, and PyTorch sees no GPU here. Only --case cpu needs none."
+        )
+    devices = [] if all(on_cpu) else [torch.cuda.get_device_name()]
+    if any(on_cpu):
+        devices.append(f"{platform.machine()} CPU (threads: {torch.get_num_threads()})")
+    device = " and ".join(devices)
+    log(f"{device}, PyTorch {torch.__version__}; rivals: {', '.join(rivals) or 'none'}")
 
     results = []
     for workload in cases:
@@ -48,6 +59,6 @@ def bench(
     for problem in report.problems(results):
         log(problem)
     if plot is not None:
-        chart.draw(results, plot, torch.cuda.get_device_name())
+        chart.draw(results, plot, device)
     if failed := [result.case for result in results if result.timings[runner.OURS].problem]:
         raise SurefootError(f"Surefoot failed on {', '.join(failed)}.")
