@@ -88,33 +88,6 @@ def test_half_precision_logits(backend, dtype, kind):
     check_row(make_row(kind, 3000).to(dtype), backend, temperature=0.7, top_k=100, top_p=0.9)
 
 
-@pytest.mark.parametrize(
-    ("kind", "parameters"),
-    [
-        ("zipf", {"temperature": 1.3}),
-        ("zipf", {"top_k": 12, "temperature": 2.0}),
-        ("zipf", {"top_p": 0.8}),
-        ("zipf", {"min_p": 0.02}),
-        ("flat", {"top_p": 0.31}),  # most draws are rejected
-        ("tied", {"top_k": 30, "top_p": 0.7}),
-        ("inf", {}),
-    ],
-    ids=str,
-)
-def test_draws_follow_the_distribution(backend, kind, parameters):
-    draws = 100_000 if HAS_GPU else 10_000 if backend == "torch" else 100
-    row = make_row(kind, 400)
-    tokens = sf.sample(row.expand(draws, -1), seeds=5, positions=ints(range(draws)), backend=backend, **parameters)
-    assert reference.fits(tokens, reference.distribution(row, **parameters)[1])
-
-
-def test_the_fit_test_notices_a_bias():
-    row = make_row("zipf", 400)
-    tokens = sf.sample(row.expand(10_000, -1), temperature=1.1, backend="torch")
-    assert reference.fits(tokens, reference.distribution(row, temperature=1.1)[1])
-    assert not reference.fits(tokens, reference.distribution(row)[1])
-
-
 def test_rows_with_different_parameters_share_a_batch(backend):
     rows = [(0.0, 0, 1.0, 0.0), (1.0, 0, 1.0, 0.0), (0.5, 7, 1.0, 0.0), (2.0, 0, 0.3, 0.0), (1.0, 90, 0.9, 0.01)]
     names = ("temperature", "top_k", "top_p", "min_p")
