@@ -1,5 +1,6 @@
 """With a GPU the kernels run compiled. Without one they run under Triton's interpreter, on CPU tensors."""
 
+import importlib.util
 import os
 
 import hypothesis
@@ -23,6 +24,26 @@ def pytest_configure(config):
     os.environ["TRITON_INTERPRET"] = "0" if HAS_GPU else "1"
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
+    if not HAS_GPU and importlib.util.find_spec("triton"):
+        _quicken_the_interpreter()
+
+
+def _quicken_the_interpreter():
+    """It patches `triton.language` again at each call of a helper, which is over half its time. Once a launch does."""
+    from triton.runtime import interpreter
+
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch(function)
+        return patched[function.__module__]
+
+    def launch_afresh(*arguments, **options):
+        patched.clear()
+        return launch(*arguments, **options)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
 
 
 def pytest_collection_modifyitems(items):

@@ -23,10 +23,12 @@ __all__ = [
     "SurefootError",
     "WorkspaceError",
     "filter_logits",
+    "logprobs",
     "merge_attention",
     "paged_attention",
     "sample",
     "stats",
+    "verify_draft",
     "workspace_bytes",
 ]
 
@@ -39,7 +41,7 @@ if TYPE_CHECKING:
     from surefoot.attention.spec import AttentionSpec, Limits
     from surefoot.attention.workspace import workspace_bytes
     from surefoot.runtime.loader import stats
-    from surefoot.sampling.sampler import Sampler, filter_logits, sample
+    from surefoot.sampling.sampler import Sampler, filter_logits, logprobs, sample, verify_draft
 else:
     # Imported on first use, so that compiler processes and `surefoot --help` do not wait for PyTorch.
     _HOMES = {
@@ -50,10 +52,12 @@ else:
         "PagedAttention": "attention.server",
         "Sampler": "sampling.sampler",
         "filter_logits": "sampling.sampler",
+        "logprobs": "sampling.sampler",
         "merge_attention": "attention.merge",
         "paged_attention": "attention.one_call",
         "sample": "sampling.sampler",
         "stats": "runtime.loader",
+        "verify_draft": "sampling.sampler",
         "workspace_bytes": "attention.workspace",
     }
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import surefoot as sf
-from surefoot.sampling import torch_backend
+from surefoot.sampling import torch_dice
 from tests.support import DEVICE, HALF, HAS_GPU, floats, ints, sparse_storage
 
 INF = math.inf
@@ -37,7 +37,7 @@ def sample_with_bits(backend, monkeypatch):
 
             monkeypatch.setattr(tl, "philox", philox)
         else:
-            monkeypatch.setattr(torch_backend, "_mix", mix)
+            monkeypatch.setattr(torch_dice, "_mix", mix)
         tokens = sf.sample(logits, seeds=0, backend=backend, **parameters)
         assert asked
         return tokens.tolist()

@@ -6,6 +6,7 @@ import torch
 
 from surefoot import settings
 from surefoot.runtime.backends import Choice, choose, triton_obstacle
+from surefoot.sampling.kernels.arguments import MOST_ALTERNATIVES
 from surefoot.sampling.torch_backend import TorchBackend
 from surefoot.sampling.triton_backend import TritonBackend
 from surefoot.sampling.variants import MAX_VOCAB
@@ -13,11 +14,13 @@ from surefoot.sampling.variants import MAX_VOCAB
 Backend = TritonBackend | TorchBackend
 
 
-def choose_backend(asked: str, vocab: int, device: torch.device) -> Choice:
+def choose_backend(asked: str, vocab: int, device: torch.device, alternatives: int = 0) -> Choice:
     # The kernels compute in float32 whatever the logits are.
     obstacle = triton_obstacle(device, torch.float32)
     if vocab > MAX_VOCAB:
         obstacle = f"the vocabulary has {vocab:,} tokens, and the kernels take at most {MAX_VOCAB:,}"
+    if alternatives > MOST_ALTERNATIVES:
+        obstacle = f"top is {alternatives:,}, and the kernels rank at most {MOST_ALTERNATIVES:,} alternatives"
     return choose(asked, settings.SAMPLER, {"triton": obstacle, "torch": None}, device)
 
 

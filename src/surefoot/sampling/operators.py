@@ -1,10 +1,13 @@
-"""Sampling and filtering on checked arguments, with scratch of their own; under torch.compile, opaque operators."""
+"""The sampling calls on checked arguments, with scratch of their own; under torch.compile, opaque operators."""
+
+import math
 
 import torch
 from torch import Tensor
 
 from surefoot.sampling.backends import Backend, backend_for, choose_backend
-from surefoot.sampling.parameters import Filters, Stream
+from surefoot.sampling.parameters import Drafts, Filters, Stream
+from surefoot.sampling.results import Logprobs, Verified, empty_logprobs, empty_verified
 
 _DTYPES = (torch.float32, torch.int32, torch.float32, torch.float32, torch.int64, torch.int64)  # Filters, then Stream
 
@@ -23,6 +26,16 @@ def filter_logits(logits: Tensor, filters: Filters, backend: str) -> Tensor:
     return kept
 
 
+def logprobs(logits: Tensor, tokens: Tensor, top: int, backend: str) -> Logprobs:
+    return Logprobs(*(_logprobs_operator if torch.compiler.is_compiling() else _logprobs)(logits, tokens, top, backend))
+
+
+def verify(logits: Tensor, drafts: Drafts, filters: Filters, stream: Stream, backend: str) -> Verified:
+    if not torch.compiler.is_compiling():
+        return _verify(logits, drafts, filters, stream, backend)
+    return Verified(*_verify_operator(logits, *drafts, _as_tensors(logits, *filters, *stream), backend))
+
+
 def _sample(logits: Tensor, filters: Filters, stream: Stream, backend: str) -> Tensor:
     out, (implementation, scratch) = _empty_tokens(logits), _prepare(logits, backend)
     if out.numel():
@@ -37,10 +50,24 @@ def _filter(logits: Tensor, filters: Filters, backend: str) -> Tensor:
     return out
 
 
-def _prepare(logits: Tensor, backend: str) -> tuple[Backend, Tensor]:
-    rows, vocab = logits.shape
-    implementation = backend_for(choose_backend(backend, vocab, logits.device).name, vocab, logits.dtype, logits.device)
-    return implementation, logits.new_empty(implementation.scratch_bytes(rows), dtype=torch.uint8)
+def _logprobs(logits: Tensor, tokens: Tensor, top: int, backend: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    out, (implementation, scratch) = empty_logprobs(logits, top), _prepare(logits, backend, top)
+    if len(logits):
+        implementation.logprobs(logits, tokens, scratch, out)
+    return out
+
+
+def _verify(logits: Tensor, drafts: Drafts, filters: Filters, stream: Stream, backend: str) -> Verified:
+    out, (implementation, scratch) = empty_verified(logits), _prepare(logits, backend)
+    if len(logits):
+        implementation.verify(logits, drafts, filters, stream, scratch, out)
+    return out
+
+
+def _prepare(logits: Tensor, backend: str, alternatives: int = 0) -> tuple[Backend, Tensor]:
+    (*rows, vocab), device = logits.shape, logits.device
+    implementation = backend_for(choose_backend(backend, vocab, device, alternatives).name, vocab, logits.dtype, device)
+    return implementation, logits.new_empty(implementation.scratch_bytes(math.prod(rows)), dtype=torch.uint8)
 
 
 def _empty_tokens(logits: Tensor, *_: object) -> Tensor:
@@ -69,5 +96,16 @@ def _filter_operator(logits: Tensor, parameters: list[Tensor], backend: str) -> 
     return _filter(logits, Filters(*parameters), backend)
 
 
+@torch.library.custom_op("surefoot::verify_draft", mutates_args=())
+def _verify_operator(
+    logits: Tensor, tokens: Tensor, probs: Tensor | None, parameters: list[Tensor], backend: str
+) -> tuple[Tensor, Tensor]:
+    return _verify(logits, Drafts(tokens, probs), Filters(*parameters[:4]), Stream(*parameters[4:]), backend)
+
+
+_logprobs_operator = torch.library.custom_op("surefoot::logprobs", _logprobs, mutates_args=())
+
 _sample_operator.register_fake(_empty_tokens)
 _filter_operator.register_fake(_empty_kept)
+_logprobs_operator.register_fake(lambda logits, tokens, top, backend: tuple(empty_logprobs(logits, top)))
+_verify_operator.register_fake(lambda logits, *_: tuple(empty_verified(logits)))

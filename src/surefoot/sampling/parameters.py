@@ -29,6 +29,36 @@ class Stream(NamedTuple):
     positions: int | Tensor
 
 
+class Drafts(NamedTuple):
+    tokens: Tensor  # int64 [rows, n]
+    probs: Tensor | None  # float32 [rows, n, vocab]
+
+
+def logits_for(
+    name: str,
+    logits: Tensor,
+    shape: tuple[int | str, ...] = ("rows", "vocab"),
+    dtypes: tuple[torch.dtype, ...] = checks.FLOATS,
+    device: torch.device | None = None,
+) -> Tensor:
+    checks.tensor(name, logits, shape, dtypes, device)
+    if not logits.shape[-1]:
+        raise InputError(f"{name} has shape {list(logits.shape)}; the vocabulary must have at least one token.")
+    logits = logits.detach() if logits.requires_grad else logits
+    return logits if logits.stride(-1) == 1 else logits.contiguous()
+
+
+def drafts_for(logits: Tensor, tokens: Tensor, probs: Tensor | None) -> Drafts:
+    rows, slots, vocab = logits.shape
+    if not slots:
+        raise InputError(f"target_logits has shape {list(logits.shape)}; n drafted tokens need n + 1 sets of logits.")
+    checks.tensor("draft_tokens", tokens, (rows, slots - 1), checks.INTEGERS, logits.device)
+    if probs is not None:
+        floats = (*checks.FLOATS, torch.float64)
+        probs = logits_for("draft_probs", probs, (rows, slots - 1, vocab), floats, logits.device).float()
+    return Drafts(tokens.long(), probs)
+
+
 def filters_for(
     logits: Tensor, temperature: float | Tensor, top_k: int | Tensor, top_p: float | Tensor, min_p: float | Tensor
 ) -> Filters:

@@ -8,7 +8,8 @@ from surefoot.devices import DeviceLike, resolve
 from surefoot.errors import InputError
 from surefoot.sampling import operators
 from surefoot.sampling.backends import backend_for, choose_backend
-from surefoot.sampling.parameters import filters_for, stream_for
+from surefoot.sampling.parameters import drafts_for, filters_for, logits_for, stream_for
+from surefoot.sampling.results import Logprobs, Verified
 
 
 def sample(
@@ -29,7 +30,7 @@ def sample(
     top-p, and a temperature below 1e-5 is greedy. With ``seeds``, a row's token depends only on its logits, parameters,
     seed and position; without, it follows ``generator`` or `torch.manual_seed`.
     """
-    logits = _checked(logits)
+    logits = logits_for("logits", logits)
     filters = filters_for(logits, temperature, top_k, top_p, min_p)
     return operators.sample(logits, filters, stream_for(logits, seeds, positions, generator), backend)
 
@@ -47,8 +48,51 @@ def filter_logits(
 
     A greedy row keeps its best token, unscaled.
     """
-    logits = _checked(logits)
+    logits = logits_for("logits", logits)
     return operators.filter_logits(logits, filters_for(logits, temperature, top_k, top_p, min_p), backend)
+
+
+def logprobs(logits: Tensor, tokens: Tensor, *, top: int = 0, backend: str = "auto") -> Logprobs:
+    """Of ``log_softmax(logits)``: each row's ``chosen`` value and ``rank`` at ``tokens``, and its ``top`` best entries.
+
+    logits: ``[rows, vocab]``
+    tokens: integers ``[rows]``. An id outside the vocabulary, such as `sample`'s -1, gives -inf and rank 0.
+    """
+    logits = logits_for("logits", logits)
+    checks.tensor("tokens", tokens, logits.shape[:1], checks.INTEGERS, logits.device)
+    return operators.logprobs(logits, tokens.long(), checks.integer("top", top, 0, logits.shape[1]), backend)
+
+
+def verify_draft(
+    target_logits: Tensor,
+    draft_tokens: Tensor,
+    draft_probs: Tensor | None = None,
+    *,
+    temperature: float | Tensor = 1.0,
+    top_k: int | Tensor = 0,
+    top_p: float | Tensor = 1.0,
+    min_p: float | Tensor = 0.0,
+    seeds: int | Tensor | None = None,
+    positions: int | Tensor | None = None,
+    generator: torch.Generator | None = None,
+    backend: str = "auto",
+) -> Verified:
+    """Speculative sampling: ``(tokens, accepted)``, in which the tokens are distributed as `sample` would draw them.
+
+    target_logits: ``[rows, n + 1, vocab]``
+    draft_tokens:  integers ``[rows, n]``; -1 ends a shorter chain
+    draft_probs:   ``[rows, n, vocab]``, the distributions that the drafts were drawn from, if they are known
+    tokens:        int64 ``[rows, n + 1]``: the accepted drafts, one more token, then -1
+    accepted:      int64 ``[rows]``
+
+    The other parameters are `sample`'s, for all the slots of a row. ``positions`` are those of the first slot.
+    """
+    logits = logits_for("target_logits", target_logits, ("rows", "n + 1", "vocab"))
+    drafts, filters = (
+        drafts_for(logits, draft_tokens, draft_probs),
+        filters_for(logits, temperature, top_k, top_p, min_p),
+    )
+    return operators.verify(logits, drafts, filters, stream_for(logits, seeds, positions, generator), backend)
 
 
 class Sampler:
@@ -91,7 +135,7 @@ class Sampler:
         generator: torch.Generator | None = None,
     ) -> Tensor:
         """As `sample`. ``out`` is int64 ``[rows]``."""
-        logits = _checked(logits, self.vocab, (self.dtype,), self.device)
+        logits = logits_for("logits", logits, ("rows", self.vocab), (self.dtype,), self.device)
         rows = logits.shape[0]
         if rows > self.max_rows:
             raise InputError(f"logits has {rows} rows, and max_rows is {self.max_rows}. Split the batch or raise it.")
@@ -110,16 +154,3 @@ class Sampler:
     def explain(self) -> str:
         """The backend that was chosen, and why the other was not."""
         return self._choice.explain([*self._implementation.describe(), f"workspace: {self.workspace_bytes:,} bytes"])
-
-
-def _checked(
-    logits: Tensor,
-    vocab: int | str = "vocab",
-    dtypes: tuple[torch.dtype, ...] = checks.FLOATS,
-    device: torch.device | None = None,
-) -> Tensor:
-    checks.tensor("logits", logits, ("rows", vocab), dtypes, device)
-    if not logits.shape[1]:
-        raise InputError(f"logits has shape {list(logits.shape)}; the vocabulary must have at least one token.")
-    logits = logits.detach() if logits.requires_grad else logits
-    return logits if logits.stride(1) == 1 else logits.contiguous()

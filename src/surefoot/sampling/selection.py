@@ -28,6 +28,12 @@ def keep_best(logits: Tensor, amounts: Tensor, target: Tensor) -> Tensor:
     return (ranks < last) | ((ranks == last) & (in_doubt.cumsum(-1) - in_doubt < remaining))
 
 
+def best_in_order(logits: Tensor, count: int) -> Tensor:
+    """The ids of each row's ``count`` best tokens. `topk` leaves the order of ties open, so the id joins the key."""
+    keys = _as_ranks(logits) << 31 | torch.arange(logits.shape[1], device=logits.device)
+    return keys.topk(count, largest=False).indices
+
+
 def _as_ranks(logits: Tensor) -> Tensor:
     """Integers below 2^32 that fall as the logit rises. Adding zero makes the two zeros one."""
     bits = (logits + 0.0).view(torch.int32)

@@ -1,17 +1,21 @@
 """Sampling in PyTorch, for any device. It allocates, but never sorts the vocabulary or waits for the GPU."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from surefoot.sampling.kernels.arguments import GREEDY_BELOW, HOTTEST
-from surefoot.sampling.parameters import Filters, Stream
-from surefoot.sampling.selection import keep_best
+from surefoot.sampling.parameters import Drafts, Filters, Stream
+from surefoot.sampling.results import Logprobs, Verified
+from surefoot.sampling.selection import best_in_order
+from surefoot.sampling.torch_dice import ACCEPTING, REPLACING, SAMPLING, roll
+from surefoot.sampling.torch_filters import Candidates, candidates, cleaned
 
 _CPU_CHUNK = 1 << 20  # logits
-_SHORT = 8  # a shortlist pays if the vocabulary is at least this many times k
+
+ByRow = TypeVar("ByRow", Filters, Stream, Drafts, Logprobs)
 
 
 class TorchBackend:
@@ -23,54 +27,49 @@ class TorchBackend:
 
     def sample(self, logits: Tensor, filters: Filters, stream: Stream, scratch: Tensor, out: Tensor) -> None:
         for rows in _chunks(logits):
-            out[rows] = _sample(logits[rows], Filters(*_of_rows(filters, rows)), Stream(*_of_rows(stream, rows)))
+            found = candidates(logits[rows], _of_rows(filters, rows))
+            out[rows] = _draw(found, found.weights * found.kept, roll(_of_rows(stream, rows), SAMPLING, logits))
 
     def filter(self, logits: Tensor, filters: Filters, scratch: Tensor, out: Tensor) -> None:
         for rows in _chunks(logits):
-            _filter(logits[rows], Filters(*_of_rows(filters, rows)), out[rows])
+            _filter(candidates(logits[rows], _of_rows(filters, rows)), out[rows])
+
+    def logprobs(self, logits: Tensor, tokens: Tensor, scratch: Tensor, out: Logprobs) -> None:
+        for rows in _chunks(logits):
+            _logprobs(cleaned(logits[rows]), tokens[rows, None], _of_rows(out, rows))
+
+    def verify(
+        self, logits: Tensor, drafts: Drafts, filters: Filters, stream: Stream, scratch: Tensor, out: Verified
+    ) -> None:
+        for rows in _chunks(logits):
+            for slot in range(logits.shape[1]):
+                found = candidates(logits[rows, slot], _of_rows(filters, rows))
+                out.tokens[rows, slot] = _judge(found, _of_rows(drafts, rows), slot, _of_rows(stream, rows))
+        unbroken = ((out.tokens[:, :-1] == drafts.tokens) & (drafts.tokens >= 0)).cumprod(-1)
+        out.accepted.copy_(unbroken.sum(-1))
+        out.tokens[:, 1:].masked_fill_(unbroken == 0, -1)
 
 
-def _chunks(logits: Tensor) -> list[slice]:
+def _chunks(logits: Tensor) -> Iterator[slice]:
     """A CPU takes a few rows at a time, so that the temporaries stay in its caches."""
-    rows, vocab = logits.shape
-    step = max(1, _CPU_CHUNK // vocab if logits.device.type == "cpu" else rows)
-    return [slice(first, first + step) for first in range(0, rows, step)]
+    step = max(1, _CPU_CHUNK // logits.shape[-1] if logits.device.type == "cpu" else len(logits))
+    return (slice(first, first + step) for first in range(0, len(logits), step))
 
 
-def _of_rows(parameters: Filters | Stream, rows: slice) -> list[Any]:
-    return [value[rows] if isinstance(value, Tensor) else value for value in parameters]
+def _of_rows(values: ByRow, rows: slice) -> ByRow:
+    sliced: list[Any] = [value[rows] if isinstance(value, Tensor) else value for value in values]
+    return type(values)(*sliced)
 
 
-class _Candidates(NamedTuple):
-    """The whole rows or their shortlist, and what the filters make of them."""
-
-    logits: Tensor
-    ids: Tensor | None  # None for whole rows
-    temperature: Tensor
-    weights: Tensor
-    kept: Tensor
-
-
-def _candidates(logits: Tensor, filters: Filters) -> _Candidates:
-    vocab = logits.shape[1]
-    logits, temperature, greedy = _prepare(logits, filters)
-    logits, ids = _shortlist(logits, greedy, filters)
-    weights = _weigh(logits, temperature)
-    return _Candidates(logits, ids, temperature, weights, _kept(logits, weights, greedy, filters, vocab))
-
-
-def _sample(logits: Tensor, filters: Filters, stream: Stream) -> Tensor:
-    found = _candidates(logits, filters)
-    reached = (found.weights * found.kept).cumsum(-1)
+def _draw(found: Candidates, weights: Tensor, uniform: Tensor) -> Tensor:
+    reached = weights.cumsum(-1)
     # The first token whose running sum reaches a point in (0, total] is one that added to it.
-    point = _uniform(*(_column(value, logits, torch.int64) for value in stream)) * reached[:, -1:]
-    places = (reached >= point).to(torch.uint8).argmax(-1, keepdim=True)
+    places = (reached >= uniform * reached[:, -1:]).to(torch.uint8).argmax(-1, keepdim=True)
     tokens = places if found.ids is None else found.ids.gather(1, places)
     return torch.where(reached[:, -1] > 0, tokens[:, 0], -1)
 
 
-def _filter(logits: Tensor, filters: Filters, out: Tensor) -> None:
-    found = _candidates(logits, filters)
+def _filter(found: Candidates, out: Tensor) -> None:
     scaled = torch.where(found.kept, found.logits / found.temperature, -math.inf)
     if found.ids is None:
         out.copy_(scaled)
@@ -78,79 +77,35 @@ def _filter(logits: Tensor, filters: Filters, out: Tensor) -> None:
         out.fill_(-math.inf).scatter_reduce_(1, found.ids, scaled, "amax")
 
 
-def _prepare(logits: Tensor, filters: Filters) -> tuple[Tensor, Tensor, Tensor]:
-    """The logits as float32 with NaN as -inf, each row's temperature (1 if it is greedy), and whether it is."""
-    temperature = _clamped(filters.temperature, logits, HOTTEST, if_nan=1)
-    greedy = temperature < GREEDY_BELOW
-    return logits.float().nan_to_num(-math.inf, math.inf, -math.inf), temperature.masked_fill(greedy, 1), greedy
+def _logprobs(logits: Tensor, tokens: Tensor, out: Logprobs) -> None:
+    vocab, top = logits.shape[1], logits.amax(-1, keepdim=True)
+    log_total = torch.where(logits == top, 0, logits - top).exp_().sum(-1, keepdim=True).log()
+
+    def normalised(values: Tensor) -> Tensor:
+        return torch.where(values > -math.inf, torch.where(values == top, 0, values - top) - log_total, -math.inf)
+
+    exists, chosen = (tokens >= 0) & (tokens < vocab), logits.gather(1, tokens.clamp(0, vocab - 1))
+    ahead = torch.where(torch.arange(vocab, device=logits.device) < tokens, logits >= chosen, logits > chosen)
+    out.chosen.copy_(torch.where(exists, normalised(chosen), -math.inf)[:, 0])
+    out.rank.copy_((ahead.sum(-1) + 1) * exists[:, 0])
+    if out.top_ids.shape[1]:
+        out.top_ids.copy_(best_in_order(logits, out.top_ids.shape[1]))
+        out.top_logprobs.copy_(normalised(logits.gather(1, out.top_ids)))
 
 
-def _shortlist(logits: Tensor, greedy: Tensor, filters: Filters) -> tuple[Tensor, Tensor | None]:
-    """Logits that include all that top-k keeps, in their order and padded with -inf, and their ids; or all, and None.
+def _judge(found: Candidates, drafts: Drafts, slot: int, stream: Stream) -> Tensor:
+    """The twin of `kernels.verify.judge`, for one slot of each row."""
+    target = found.weights * found.kept
+    replacing = roll(stream, REPLACING, target, slot)
+    if drafts.probs is None or slot == drafts.tokens.shape[1]:
+        return _draw(found, target, replacing)
 
-    Only on the CPU, where reading k waits for nothing. It changes no result, only the time.
-    """
-    if logits.device.type != "cpu":
-        return logits, None
-    least, most = map(int, torch.where(greedy, 1, _column(filters.top_k, logits, torch.int32)).aminmax())
-    if least <= 0 or most > logits.shape[1] // _SHORT:
-        return logits, None
-    floor = logits.topk(most, sorted=False).values.amin(-1, keepdim=True).clamp(min=torch.finfo(torch.float32).min)
-    rows, tokens = (logits >= floor).nonzero(as_tuple=True)  # more than k where the k-th is tied
-    counts = rows.bincount(minlength=len(logits))
-    listed = torch.arange(max(1, int(counts.max())), device=logits.device) < counts[:, None]
-    ids = tokens.new_zeros(listed.shape).masked_scatter_(listed, tokens)
-    return logits.gather(1, ids).masked_fill(~listed, -math.inf), ids
-
-
-def _weigh(logits: Tensor, temperature: Tensor) -> Tensor:
-    """Each token's probability over the best one's, in float64."""
-    top = logits.amax(-1, keepdim=True)
-    gaps = torch.where(logits == top, 0, logits.double() - top)
-    return (gaps / temperature).exp().masked_fill(top == -math.inf, 0)
-
-
-def _kept(logits: Tensor, weights: Tensor, greedy: Tensor, filters: Filters, vocab: int) -> Tensor:
-    top, best = logits.max(-1, keepdim=True)
-    places = torch.arange(logits.shape[1], device=logits.device)
-    kept = (logits > -math.inf) & ((top < math.inf) | (logits == top)) & (~greedy | (places == best))
-    kept &= weights >= _clamped(filters.min_p, logits, 1, if_nan=0)
-    if not _is_number(filters.top_k, 0):
-        top_k = _column(filters.top_k, logits, torch.int32).long().expand(len(logits), 1)
-        kept &= keep_best(logits, kept.long(), top_k) | (top_k <= 0)
-    if not _is_number(filters.top_p, 1):
-        top_p = _clamped(filters.top_p, logits, 1, if_nan=1)
-        units = 2.0 ** (62 - vocab.bit_length())  # as fine as lets a whole row's sum fit
-        masses = (weights * kept * units).round().long()
-        limit = (top_p.double() * masses.sum(-1, keepdim=True)).ceil().long().clamp(min=1)  # the best always stays
-        kept &= keep_best(logits, masses, limit) | (top_p >= 1)
-    return kept
-
-
-def _is_number(value: float | Tensor, number: float) -> bool:
-    return not isinstance(value, Tensor) and value == number
-
-
-def _column(value: float | Tensor, logits: Tensor, dtype: torch.dtype) -> Tensor:
-    return value[:, None] if isinstance(value, Tensor) else logits.new_full((1, 1), value, dtype=dtype)
-
-
-def _clamped(value: float | Tensor, logits: Tensor, most: float, if_nan: float) -> Tensor:
-    return _column(value, logits, torch.float32).nan_to_num(if_nan).clamp(0, most)
-
-
-def _uniform(seeds: Tensor, positions: Tensor) -> Tensor:
-    """A float64 in (0, 1] for each seed and position: that place in the seed's SplitMix64 sequence."""
-    bits = _mix(_mix(seeds) + (positions + 1) * (0x9E3779B97F4A7C15 - 2**64))
-    return (_shift_right(bits, 11) + 1).double() * 2.0**-53
-
-
-def _mix(bits: Tensor) -> Tensor:
-    bits = (bits ^ _shift_right(bits, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
-    bits = (bits ^ _shift_right(bits, 27)) * (0x94D049BB133111EB - 2**64)
-    return bits ^ _shift_right(bits, 31)
-
-
-def _shift_right(bits: Tensor, count: int) -> Tensor:
-    """As if ``bits`` were unsigned."""
-    return (bits >> count) & ((1 << (64 - count)) - 1)
+    draft, probs = drafts.tokens[:, slot, None], drafts.probs[:, slot]
+    ids = torch.arange(probs.shape[1], device=probs.device) if found.ids is None else found.ids
+    probs = probs if found.ids is None else probs.gather(1, ids)
+    drafted = probs.nan_to_num(0).clamp(0, 1) * target.sum(-1, keepdim=True)
+    drafted *= (draft >= 0) & (draft < drafts.probs.shape[2])
+    stands = ((ids == draft) & (target > 0) & (target >= roll(stream, ACCEPTING, target, slot) * drafted)).any(-1)
+    surplus = (target - drafted).clamp(min=0)
+    surplus = torch.where(surplus.amax(-1, keepdim=True) > 0, surplus, target)
+    return torch.where(stands, draft[:, 0], _draw(found, surplus, replacing))

@@ -1,4 +1,4 @@
-"""Sampling on the Triton kernels: `summarise`, then `draw`, or `find_marks` and `write_kept`."""
+"""Sampling on the Triton kernels. Each call is a pass that summarises the logits, then a program for each row."""
 
 import functools
 from typing import NamedTuple
@@ -10,7 +10,8 @@ from surefoot.devices import gpu_of
 from surefoot.runtime.loader import load
 from surefoot.runtime.variant import Kernel, ceil_div
 from surefoot.sampling.kernels import arguments as args
-from surefoot.sampling.parameters import Filters, Stream
+from surefoot.sampling.parameters import Drafts, Filters, Stream
+from surefoot.sampling.results import Logprobs, Verified
 from surefoot.sampling.variants import block_size, sampling_variants
 
 
@@ -21,14 +22,17 @@ class _Summaries(NamedTuple):
 
 
 class TritonBackend:
-    """Its scratch is three arrays of four bytes for each block of each row."""
+    """Its scratch is three arrays of four bytes for each block of each row.
+
+    The kernels of `sample` are loaded at once, and those of the other calls when each is first made.
+    """
 
     def __init__(self, vocab: int, dtype: torch.dtype, device: torch.device) -> None:
         self._vocab, self._device = vocab, device
         self._variants = sampling_variants(vocab, dtype, gpu_of(device))
         self._blocks = ceil_div(vocab, block_size(vocab))
         self._chunks = ceil_div(self._blocks, self._variants.summarise.constants.CHUNK)
-        self._summarise, self._draw = load(self._variants[:2], device)
+        self._summarise, self._draw = load([self._variants.summarise, self._variants.draw], device)
 
     def scratch_bytes(self, rows: int) -> int:
         return 3 * 4 * self._blocks * rows
@@ -50,19 +54,58 @@ class TritonBackend:
         find_marks((rows, 1), source, *parameters, summaries, marks)
         write_kept((rows * self._chunks, 1), source, parameters[0], marks, args.Output(out.data_ptr(), out.stride(0)))
 
+    def logprobs(self, logits: Tensor, tokens: Tensor, scratch: Tensor, out: Logprobs) -> None:
+        rows = logits.shape[0]
+        summarise_and_count, report = self._logprobs_kernels
+        inputs = self._source(logits), _per_row(tokens), self._lay_out(scratch, rows)
+        summarise_and_count((rows * self._chunks, 1), *inputs)
+        report((rows, 1), *inputs, (*(tensor.data_ptr() for tensor in out), out.top_ids.shape[1]))
+
+    def verify(
+        self, logits: Tensor, drafts: Drafts, filters: Filters, stream: Stream, scratch: Tensor, out: Verified
+    ) -> None:
+        rows, slots, _ = logits.shape
+        summarise_slots, judge, cut_chains = self._verify_kernels
+        source, chains = self._source(logits), args.Chains(rows, slots, logits.stride(1))
+        parameters, summaries = [_per_row(value) for value in (*filters, *stream)], self._lay_out(scratch, rows * slots)
+        tokens, probs = map(_by_slot, drafts)
+        verdicts = args.Verdicts(out.tokens.data_ptr(), out.accepted.data_ptr())
+        summarise_slots((rows * slots * self._chunks, 1), source, chains, parameters[0], summaries)
+        judge((rows * slots, 1), source, chains, tokens, probs, *parameters, summaries, verdicts)
+        cut_chains((ceil_div(rows, self._variants.cut_chains.constants.BLOCK), 1), chains, tokens, verdicts)
+
     @functools.cached_property
     def _filter_kernels(self) -> list[Kernel]:
-        return load(self._variants[2:], self._device)
+        return load([self._variants.find_marks, self._variants.write_kept], self._device)
+
+    @functools.cached_property
+    def _logprobs_kernels(self) -> list[Kernel]:
+        return load([self._variants.summarise_and_count, self._variants.report], self._device)
+
+    @functools.cached_property
+    def _verify_kernels(self) -> list[Kernel]:
+        return load([self._variants.summarise_slots, self._variants.judge, self._variants.cut_chains], self._device)
 
     def _summaries(self, logits: Tensor, filters: Filters, scratch: Tensor) -> _Summaries:
-        rows, base = logits.shape[0], scratch.data_ptr()
-        array = 4 * self._blocks * rows
-        source = args.Logits(logits.data_ptr(), logits.stride(0), self._vocab)
+        rows = logits.shape[0]
+        source, summaries = self._source(logits), self._lay_out(scratch, rows)
         parameters = [_per_row(value) for value in filters]
-        summaries = args.Scratch(base, base + array, base + 2 * array)
         self._summarise((rows * self._chunks, 1), source, parameters[0], summaries)
         return _Summaries(source, parameters, summaries)
+
+    def _source(self, logits: Tensor) -> args.Logits:
+        return args.Logits(logits.data_ptr(), logits.stride(0), self._vocab)
+
+    def _lay_out(self, scratch: Tensor, rows: int) -> args.Scratch:
+        base, array = scratch.data_ptr(), 4 * self._blocks * rows
+        return args.Scratch(base, base + array, base + 2 * array)
 
 
 def _per_row(value: float | Tensor) -> args.PerRow:
     return args.PerRow(value.data_ptr(), value.stride(0), 0) if isinstance(value, Tensor) else args.PerRow(0, 0, value)
+
+
+def _by_slot(values: Tensor | None) -> args.BySlot:
+    return (
+        args.BySlot(0, 0, 0) if values is None else args.BySlot(values.data_ptr(), values.stride(0), values.stride(1))
+    )

@@ -29,6 +29,10 @@ _FLOAT, _INT, _LONG = (
 _FILTERS = (_FLOAT, _INT, _FLOAT, _FLOAT)  # temperature, top_k, top_p, min_p
 _SCRATCH = args.Scratch(_FLOATS, _FLOATS, _INTS)
 _MARKS = args.Marks(_FLOATS, _INTS)
+_REPORTS = args.Reports(_FLOATS, _LONGS, _LONGS, _FLOATS, I32)
+_CHAINS = args.Chains(I32, I32, stride())
+_DRAFTS, _DRAFT_PROBS = (args.BySlot(values, stride(), stride()) for values in (_LONGS, _FLOATS))
+_VERDICTS = args.Verdicts(_LONGS, _LONGS)
 
 
 class SamplingVariants(NamedTuple):
@@ -36,6 +40,11 @@ class SamplingVariants(NamedTuple):
     draw: Variant
     find_marks: Variant
     write_kept: Variant
+    summarise_and_count: Variant
+    report: Variant
+    summarise_slots: Variant
+    judge: Variant
+    cut_chains: Variant
 
 
 def block_size(vocab: int) -> int:
@@ -52,9 +61,16 @@ def sampling_variants(vocab: int, dtype: torch.dtype, gpu: Gpu) -> SamplingVaria
         constants = args.Constants(BLOCK=block, BLOCKS=held, CHUNK=shape.tokens // block, PDL=gpu.has_pdl)
         return Variant(f"{_KERNELS}.{module}", function, (logits, *parameters), constants, shape.warps)
 
+    drafted = _CHAINS, _DRAFTS, _DRAFT_PROBS
+    a_row_to_a_thread = args.Constants(BLOCK=128, BLOCKS=0, CHUNK=0, PDL=gpu.has_pdl)
     return SamplingVariants(
         declare("summarise", "summarise", _STREAMING, _FLOAT, _SCRATCH),
         declare("draw", "draw", _PER_ROW, *_FILTERS, _LONG, _LONG, _SCRATCH, args.Output(_LONGS, stride())),
         declare("keep", "find_marks", _PER_ROW, *_FILTERS, _SCRATCH, _MARKS),
         declare("keep", "write_kept", _STREAMING, _FLOAT, _MARKS, args.Output(_FLOATS, stride())),
+        declare("logprobs", "summarise_and_count", _STREAMING, _LONG, _SCRATCH),
+        declare("logprobs", "report", _PER_ROW, _LONG, _SCRATCH, _REPORTS),
+        declare("verify", "summarise_slots", _STREAMING, _CHAINS, _FLOAT, _SCRATCH),
+        declare("verify", "judge", _PER_ROW, *drafted, *_FILTERS, _LONG, _LONG, _SCRATCH, _VERDICTS),
+        Variant(f"{_KERNELS}.verify", "cut_chains", (_CHAINS, _DRAFTS, _VERDICTS), a_row_to_a_thread),
     )

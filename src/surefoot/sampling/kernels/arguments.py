@@ -11,6 +11,8 @@ Number = Any
 GREEDY_BELOW = 1e-5
 #: Temperatures are capped here, so that their reciprocal is a normal float32.
 HOTTEST = 1e30
+#: The most alternatives that `report` can put in order. It holds them in registers.
+MOST_ALTERNATIVES = 1024
 
 
 class Logits(NamedTuple):
@@ -45,6 +47,33 @@ class Marks(NamedTuple):
 class Output(NamedTuple):
     base: Pointer
     stride: Int
+
+
+class Reports(NamedTuple):
+    chosen: Pointer  # [rows]
+    ranks: Pointer
+    top_ids: Pointer  # [rows, top]
+    top_logprobs: Pointer
+    top: Int
+
+
+class Chains(NamedTuple):
+    """Each row has ``slots`` sets of logits, and a drafted token for each but the last."""
+
+    rows: Int
+    slots: Int
+    slot_stride: Int  # of the logits
+
+
+class BySlot(NamedTuple):
+    base: Pointer
+    row_stride: Int
+    slot_stride: Int
+
+
+class Verdicts(NamedTuple):
+    tokens: Pointer  # [rows, slots]
+    accepted: Pointer  # [rows]
 
 
 class Constants(NamedTuple):

@@ -100,3 +100,9 @@ def weigh(logits: tl.tensor, top: tl.tensor, temperature: tl.tensor) -> tl.tenso
 @triton.jit
 def keeps(mark: Mark, logits: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     return (logits > mark.logit) | ((logits == mark.logit) & (tokens <= mark.token))
+
+
+@triton.jit
+def ahead_of(place: Mark) -> Mark:
+    """The mark that keeps the tokens ranked before this one."""
+    return Mark(place.logit, place.token - 1)

@@ -19,7 +19,7 @@ from surefoot.sampling.kernels.row import (
     value_at,
 )
 
-_LOWEST = tl.constexpr(-3.4028234663852886e38)  # the lowest finite logit
+LOWEST = tl.constexpr(-3.4028234663852886e38)  # the lowest finite logit
 
 
 class Survey(NamedTuple):
@@ -47,12 +47,18 @@ def apply_min_p_and_top_k(
     k = load_parameter(top_k, index)
     limited = (k > 0) & (k < row.vocab)
     if limited:
-        count = k.to(tl.float32)
-        mark = _find_mark(row, _top_k_floor(row, mark.logit, count), count, False, C)
+        mark = top_k_mark(row, mark.logit, k, C)
     masses = row.masses
-    if limited | (mark.logit > _LOWEST):
+    if limited | (mark.logit > LOWEST):
         masses = masses_within(row, mark, C)
     return mark, masses
+
+
+@triton.jit
+def top_k_mark(row: Row, floor: tl.tensor, k: tl.tensor, C: Constants) -> Mark:
+    """The k best tokens among those from ``floor`` up, which must be above -inf."""
+    count = k.to(tl.float32)
+    return _find_mark(row, _top_k_floor(row, floor, count), count, False, C)
 
 
 @triton.jit
@@ -70,7 +76,7 @@ def _min_p_floor(row: Row, min_p: tl.tensor) -> tl.tensor:
     bits = floor.to(tl.int32, bitcast=True)
     next_up = (bits + tl.where(bits < 0, -1, 1)).to(tl.float32, bitcast=True)
     floor = tl.where(floor - row.top < margin, next_up, floor)
-    return tl.where(row.top == INF, INF, tl.where(floor > _LOWEST, floor, _LOWEST))
+    return tl.where(row.top == INF, INF, tl.where(floor > LOWEST, floor, LOWEST))
 
 
 @triton.jit
@@ -153,7 +159,7 @@ def _nth_equal(row: Row, logit: tl.tensor, n: tl.tensor, C: Constants) -> tl.ten
     block = first_where(reached >= n)
     token = tl.full([], LAST_TOKEN, tl.int32)
     if block < C.BLOCKS:
-        _, logits = load_block(row, block, C)
+        logits = load_block(row, block, C).logits
         seen = value_at(reached - counts, block) + tl.cumsum((logits == logit).to(tl.int32), 0)
         token = block * C.BLOCK + first_where(seen >= n)
     return token

@@ -48,9 +48,9 @@ def open_row(logits: Logits, scratch: Scratch, index: tl.tensor, temperature: tl
 
 
 @triton.jit
-def load_block(row: Row, block: tl.tensor, C: Constants) -> tuple[tl.tensor, tl.tensor]:
+def load_block(row: Row, block: tl.tensor, C: Constants) -> Chunk:
     tokens = block * C.BLOCK + tl.arange(0, C.BLOCK)
-    return tokens, load_logits(row.logits, tokens, tokens < row.vocab)
+    return Chunk(tokens, load_logits(row.logits, tokens, tokens < row.vocab))
 
 
 @triton.jit
@@ -66,8 +66,7 @@ def value_at(values: tl.tensor, index: tl.tensor) -> tl.tensor:
 @triton.jit
 def best_token(row: Row, C: Constants) -> tl.tensor:
     block = first_where(row.maxima == row.top)
-    _, logits = load_block(row, block, C)
-    return block * C.BLOCK + first_where(logits == row.top)
+    return block * C.BLOCK + first_where(load_block(row, block, C).logits == row.top)
 
 
 @triton.jit
@@ -89,14 +88,18 @@ def load_chunk(row: Row, first: tl.tensor, listed: tl.tensor, C: Constants) -> C
 
 
 @triton.jit
+def weigh_within(row: Row, mark: Mark, chunk: Chunk) -> tl.tensor:
+    return tl.where(keeps(mark, chunk.logits, chunk.tokens), weigh(chunk.logits, row.top, row.temperature), 0.0)
+
+
+@triton.jit
 def masses_within(row: Row, mark: Mark, C: Constants) -> tl.tensor:
     """Each block's mass, counting only the tokens that ``mark`` keeps."""
     listed = list_blocks(row, mark.logit, C)
     for first in range(0, listed, C.CHUNK):
         chunk = load_chunk(row, first, listed, C)
-        weights = tl.where(keeps(mark, chunk.logits, chunk.tokens), weigh(chunk.logits, row.top, row.temperature), 0.0)
-        _store_totals(row, first, listed, weights, C)
-    return _collect_totals(row, mark.logit, C)
+        store_totals(row, first, listed, weigh_within(row, mark, chunk), C)
+    return collect_totals(row, mark.logit, C)
 
 
 @triton.jit
@@ -104,18 +107,18 @@ def count_equal(row: Row, logit: tl.tensor, C: Constants) -> tl.tensor:
     """How many tokens of each block have exactly this logit."""
     listed = list_blocks(row, logit, C)
     for first in range(0, listed, C.CHUNK):
-        _store_totals(row, first, listed, (load_chunk(row, first, listed, C).logits == logit).to(tl.float32), C)
-    return _collect_totals(row, logit, C).to(tl.int32)
+        store_totals(row, first, listed, (load_chunk(row, first, listed, C).logits == logit).to(tl.float32), C)
+    return collect_totals(row, logit, C).to(tl.int32)
 
 
 @triton.jit
-def _store_totals(row: Row, first: tl.tensor, listed: tl.tensor, amounts: tl.tensor, C: Constants) -> None:
+def store_totals(row: Row, first: tl.tensor, listed: tl.tensor, amounts: tl.tensor, C: Constants) -> None:
     place = first + tl.arange(0, C.CHUNK)
     blocks = tl.load(row.listed + place, mask=place < listed)
     tl.store(row.totals + blocks, sum_by_block(amounts, C), mask=place < listed)
 
 
 @triton.jit
-def _collect_totals(row: Row, floor: tl.tensor, C: Constants) -> tl.tensor:
+def collect_totals(row: Row, floor: tl.tensor, C: Constants) -> tl.tensor:
     tl.debug_barrier()
     return tl.load(row.totals + tl.arange(0, C.BLOCKS), mask=row.maxima >= floor, other=0.0)

@@ -1,5 +1,7 @@
 """The one pass over all the logits."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -15,6 +17,15 @@ from surefoot.sampling.kernels.blocks import (
     tokens_of,
     weigh,
 )
+from surefoot.sampling.kernels.row import Chunk
+
+
+class Share(NamedTuple):
+    """The CHUNK blocks that fall to one program."""
+
+    row: tl.tensor
+    first: tl.tensor
+    blocks: tl.tensor  # in a row
 
 
 @triton.jit
@@ -24,17 +35,29 @@ def summarise(logits: Logits, temperature: PerRow, scratch: Scratch, C: Constant
     Grid: every CHUNK blocks of every row.
     """
     follow_previous_kernel(C.PDL)
-    count = tl.cdiv(logits.vocab, C.BLOCK)
-    chunks = tl.cdiv(count, C.CHUNK)
-    row = (tl.program_id(0) // chunks).to(tl.int64)
-    first = tl.program_id(0) % chunks * C.CHUNK
+    share = find_share(logits.vocab, C)
+    summarise_share(logits, load_temperature(temperature, share.row).value, scratch, share, C)
 
-    heat = load_temperature(temperature, row).value
-    tokens = tokens_of(first + column_owners(C), C)
-    values = load_logits(logits.base + row * logits.row_stride, tokens, tokens < logits.vocab)
+
+@triton.jit
+def find_share(vocab: tl.tensor, C: Constants) -> Share:
+    blocks = tl.cdiv(vocab, C.BLOCK)
+    chunks = tl.cdiv(blocks, C.CHUNK)
+    return Share((tl.program_id(0) // chunks).to(tl.int64), tl.program_id(0) % chunks * C.CHUNK, blocks)
+
+
+@triton.jit
+def summarise_share(logits: Logits, temperature: tl.tensor, scratch: Scratch, share: Share, C: Constants) -> Chunk:
+    tokens = tokens_of(share.first + column_owners(C), C)
+    values = load_logits(logits.base + share.row * logits.row_stride, tokens, tokens < logits.vocab)
     maxima = max_by_block(values, C)
-    masses = tl.where(maxima > -INF, sum_by_block(weigh(values, spread(maxima, C), heat), C), 0.0)
+    masses = tl.where(maxima > -INF, sum_by_block(weigh(values, spread(maxima, C), temperature), C), 0.0)
+    store_by_block(scratch.maxima, maxima, share, C)
+    store_by_block(scratch.totals, masses, share, C)
+    return Chunk(tokens, values)
 
-    blocks = first + tl.arange(0, C.CHUNK)
-    tl.store(scratch.maxima + row * count + blocks, maxima, mask=blocks < count)
-    tl.store(scratch.totals + row * count + blocks, masses, mask=blocks < count)
+
+@triton.jit
+def store_by_block(array: tl.tensor, values: tl.tensor, share: Share, C: Constants) -> None:
+    blocks = share.first + tl.arange(0, C.CHUNK)
+    tl.store(array + share.row * share.blocks + blocks, values, mask=blocks < share.blocks)
