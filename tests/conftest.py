@@ -7,6 +7,9 @@ import hypothesis
 import pytest
 import torch
 
+from surefoot.attention import append, engine, merge
+from surefoot.runtime import loader
+from surefoot.sampling import backends
 from tests.support import HAS_GPU
 
 hypothesis.settings.register_profile(
@@ -60,3 +63,15 @@ def _seed():
 @pytest.fixture(params=["triton", "torch"])
 def backend(request):
     return request.param
+
+
+@pytest.fixture
+def nothing_loaded(monkeypatch):
+    caches = engine._engine, backends.backend_for, append._kernel, merge._kernel
+    monkeypatch.setattr(loader, "_kernels", {})
+    monkeypatch.setattr(engine, "ENGINES", {})
+    for cache in caches:
+        cache.cache_clear()
+    yield
+    for cache in caches:
+        cache.cache_clear()

@@ -34,6 +34,9 @@ GPUS = {
     gpu.name: gpu
     for gpu in (
         Gpu("a100", "sm80", 108, 163 * _KIB),
+        Gpu("a10", "sm86", 72, 99 * _KIB),
+        Gpu("a40", "sm86", 84, 99 * _KIB),
+        Gpu("rtx3090", "sm86", 82, 99 * _KIB),
         Gpu("l4", "sm89", 58, 99 * _KIB),
         Gpu("l40s", "sm89", 142, 99 * _KIB),
         Gpu("rtx4090", "sm89", 128, 99 * _KIB),
@@ -83,6 +86,12 @@ def find_gpu(device: DeviceLike) -> Gpu:
         return gpu_of(resolve(device))
     except InputError as error:
         raise InputError(f"{error} Or name a GPU: {', '.join(GPUS)}.") from None
+
+
+def target_of(gpu: Gpu) -> Gpu | None:
+    """The named GPU that gets the same kernels, if they can be built ahead. The count of SMs changes none of them."""
+    alike = [named for named in GPUS.values() if (named.arch, named.shared_bytes) == (gpu.arch, gpu.shared_bytes)]
+    return min(alike, key=lambda named: (named != gpu, named.sms != gpu.sms)) if alike and gpu.capability else None
 
 
 def is_capturing(device: torch.device) -> bool:

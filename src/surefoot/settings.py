@@ -47,6 +47,14 @@ class Setting(Generic[T]):
         except ValueError as expected:
             raise SettingsError(f"{name} is {text[:200]!r}; set it to {expected}, or unset it.") from None
 
+    def show(self) -> str:
+        value = self.get()
+        if isinstance(value, bool):
+            return "on" if value else "off"
+        if isinstance(value, tuple):
+            return os.pathsep.join(map(str, value)) or "none"
+        return "none" if value is None else str(value)
+
 
 def _switch(text: str) -> bool:
     if text.lower() not in _SWITCHES:

@@ -12,6 +12,7 @@ from tests.support import DEVICE
 
 def test_the_standard_cases_and_their_work():
     cases = {case.name: case for case in workloads.select(["*"]) if not case.group.startswith("sampling-")}
+    assert cases.pop("cold-start").group == "start-up"
     assert len(cases) == 24 + 16
     assert cases["decode-64x4k"].bytes_moved == 64 * (4096 * 8 * 128 * 2 * 2 + 32 * 128 * 2 * 2)
     assert cases["decode-window-64x4k"].flops == 64 * 4 * 64 * 64 * 128

@@ -27,7 +27,7 @@ on_each_target = pytest.mark.parametrize("gpu", TARGETS.values(), ids=TARGETS)
 
 
 def compiled_shared_bytes(variant, gpu):
-    binary = finder.find(variant, gpu).binary
+    binary = finder.find([variant], gpu)[0].binary
     assert binary.image.startswith(b"\x7fELF")
     assert binary.shared_bytes <= gpu.shared_bytes, variant.describe()
     return binary.shared_bytes

@@ -9,21 +9,11 @@ import pytest
 import torch
 
 import surefoot as sf
-from surefoot.attention import engine
 from surefoot.devices import gpu_of
 from surefoot.runtime import loader
 from tests.attention.scenario import Scenario
 
 pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture
-def nothing_loaded(monkeypatch):
-    monkeypatch.setattr(loader, "_kernels", {})
-    monkeypatch.setattr(engine, "ENGINES", {})
-    engine._engine.cache_clear()
-    yield
-    engine._engine.cache_clear()
 
 
 def test_a_warm_cache_serves_without_triton():

@@ -17,6 +17,7 @@ from surefoot.attention.triton_backend import TritonBackend
 from surefoot.attention.workspace import Ceiling, ceiling_of, lay_out
 from surefoot.devices import gpu_of, is_capturing
 from surefoot.runtime.backends import Choice, choose, triton_obstacle
+from surefoot.runtime.finder import check_start_up
 
 
 class Engine(NamedTuple):
@@ -61,7 +62,7 @@ def engine_for(spec: AttentionSpec, limits: Limits, device: torch.device, choice
 def _engine(
     spec: AttentionSpec, limits: Limits, device: torch.device, name: str, ceiling: Ceiling, checks_values: bool
 ) -> Engine:
-    settings.validate()
+    check_start_up()
     layout = lay_out(spec, limits, gpu_of(device), ceiling)
     kernels = HopperBackend if name == "hopper" else TritonBackend
     backend = TorchBackend(spec) if name == "torch" else kernels(spec, limits, layout, device)

@@ -2,7 +2,7 @@
 
 import torch
 
-from surefoot import checks, settings
+from surefoot import checks
 from surefoot.attention import operators
 from surefoot.attention.backend import Call
 from surefoot.attention.batch import Batch, tensors_of
@@ -12,6 +12,7 @@ from surefoot.attention.spec import AttentionSpec, Limits, require_spec_and_limi
 from surefoot.attention.workspace import ALIGNMENT
 from surefoot.devices import DeviceLike, resolve
 from surefoot.errors import InputError, WorkspaceError
+from surefoot.runtime.finder import check_start_up
 
 
 class PagedAttention:
@@ -32,7 +33,7 @@ class PagedAttention:
         backend: str = "auto",
     ) -> None:
         require_spec_and_limits(spec, limits)
-        settings.validate()
+        check_start_up()
         self.spec, self.limits, self.device = spec, limits, resolve(device)
         self._choice = choose_backend(backend, self.device, spec)
         self._engine = engine_for(spec, limits, self.device, self._choice)

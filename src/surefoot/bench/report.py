@@ -52,7 +52,7 @@ def _time(timing: Timing) -> str:
 
 def _rate(result: Result) -> str:
     time = result.timings[OURS].us
-    if time is None:
+    if time is None or not result.bytes_moved:
         return ""
     if result.flops > _COMPUTE_BOUND * result.bytes_moved:
         return f"{result.flops / time / 1e6:.0f} TFLOP/s"

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from surefoot.bench import attention_contenders, cpu_contenders, sampling_contenders, timing
+from surefoot.bench import attention_contenders, cold_start, cpu_contenders, sampling_contenders, timing
 from surefoot.bench.attention_case import AttentionCase, Layer
 from surefoot.bench.sampling_case import SamplingCase
-from surefoot.bench.workloads import CPU_GROUP, AttentionWorkload, Workload
+from surefoot.bench.workloads import CPU_GROUP, AttentionWorkload, ColdStart, Workload
 from surefoot.errors import InputError
 
 OURS = "surefoot"
@@ -61,6 +61,10 @@ def run(workload: Workload, rivals: Sequence[str], repeats: int) -> Result:
     plan_us = None
     if isinstance(workload, AttentionWorkload):
         timings, plan_us = _run_attention(AttentionCase(workload), rivals, repeats)
+    elif isinstance(workload, ColdStart):
+        timings = {}
+        with _noting_failure(timings, OURS):
+            timings[OURS] = Timing(us=1e6 * cold_start.median_seconds(repeats))
     elif workload.group == CPU_GROUP:
         timings = _run_on_cpu(SamplingCase(workload, "cpu"), rivals, repeats)
     else:

@@ -81,7 +81,17 @@ class SamplingWorkload:
         return 0
 
 
-Workload = AttentionWorkload | SamplingWorkload
+@dataclass(frozen=True)
+class ColdStart:
+    """From ``import surefoot`` to the first results, in a new process that has only a bundle."""
+
+    name: str = "cold-start"
+    group: str = "start-up"
+    bytes_moved: int = 0
+    flops: int = 0
+
+
+Workload = AttentionWorkload | SamplingWorkload | ColdStart
 
 
 def declared() -> list[Workload]:
@@ -123,7 +133,7 @@ def sweep() -> list[Workload]:
 
 def select(patterns: Sequence[str]) -> list[Workload]:
     unnamed = [group for group in _ON_REQUEST if not any(pattern.startswith(group) for pattern in patterns)]
-    cases = [case for case in declared() + sweep() if case.group not in unnamed]
+    cases = [case for case in (*declared(), ColdStart(), *sweep()) if case.group not in unnamed]
 
     def matches(case: Workload, pattern: str) -> bool:
         return fnmatchcase(case.name, pattern) or case.group == pattern

@@ -8,13 +8,19 @@ import typer
 
 import surefoot
 from surefoot import settings
+from surefoot.cli import bundle
 from surefoot.cli.bench import bench
+from surefoot.cli.doctor import doctor
 from surefoot.cli.generate import generate
 from surefoot.cli.terminal import log
-from surefoot.errors import SurefootError
+from surefoot.cli.workspace import workspace
+from surefoot.errors import SettingsError, SurefootError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(generate)
+app.command()(workspace)
+app.add_typer(bundle.app, name="bundle")
+app.command()(doctor)
 app.command()(bench)
 
 
@@ -26,10 +32,15 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _start(
+    context: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
 ) -> None:
     """GPU kernels for LLM serving: paged attention and token sampling."""
-    settings.validate()
+    try:
+        settings.validate()
+    except SettingsError:
+        if context.invoked_subcommand != "doctor":  # which reports it beside the other settings
+            raise
 
 
 def main() -> None:

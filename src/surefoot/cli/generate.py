@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from surefoot.cli.options import MODEL_HELP, parse_dtype
 from surefoot.cli.prompts import read_prompts
 from surefoot.cli.terminal import log, write
 from surefoot.errors import InputError, SurefootError
@@ -17,12 +18,10 @@ if TYPE_CHECKING:
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BATCH = 64  # prompts at once
 
-_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
-
 
 def generate(
     prompt: Annotated[list[str] | None, typer.Argument(metavar="PROMPT...", help="Several run as a batch.")] = None,
-    model: Annotated[str, typer.Option(help="A Hugging Face id, a model folder or its config.json.")] = DEFAULT_MODEL,
+    model: Annotated[str, typer.Option(help=MODEL_HELP)] = DEFAULT_MODEL,
     prompts: Annotated[Path | None, typer.Option(metavar="FILE", help="One prompt to a line; - is stdin.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, max=1 << 20)] = 256,
     temperature: Annotated[float | None, typer.Option(min=0, help="0 is greedy.")] = None,
@@ -37,9 +36,7 @@ def generate(
 ) -> None:
     """Generate text through Surefoot's attention and sampler. Sampling options default to the model's own."""
     texts = _gather(prompt or [], prompts)
-    dtype = _DTYPES.get(dtype.lower(), dtype.lower())
-    if dtype not in ("auto", *_DTYPES.values()):
-        raise InputError(f"--dtype is {dtype!r}; it must be one of auto, {', '.join(_DTYPES.values())}.")
+    asked_dtype = parse_dtype("--dtype", dtype)
     if importlib.util.find_spec("transformers") is None:
         raise SurefootError("surefoot generate needs Transformers: pip install 'transformers>=5.17'.")
 
@@ -50,7 +47,7 @@ def generate(
 
     transformers.logging.set_verbosity_error()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    network, tokenizer = loading.load(model, device, None if dtype == "auto" else getattr(torch, dtype))
+    network, tokenizer = loading.load(model, device, asked_dtype)
     encoded = [_encode(tokenizer, text, raw) for text in texts]
     sampling = generation.Sampling(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed)
     stream = _Stream(tokenizer) if len(texts) == 1 and not as_json else None

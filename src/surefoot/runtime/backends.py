@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from surefoot.devices import gpu_of
+from surefoot.devices import Gpu, gpu_of
 from surefoot.errors import InputError, SettingsError
 from surefoot.settings import Setting
 
@@ -53,7 +53,10 @@ def triton_obstacle(device: torch.device, *dtypes: torch.dtype) -> str | None:
         return _interpreter_obstacle(dtypes)
     if device.type != "cuda":
         return f"there are no kernels for {device.type} devices"
-    gpu = gpu_of(device)
+    return portable_obstacle(gpu_of(device), *dtypes)
+
+
+def portable_obstacle(gpu: Gpu, *dtypes: torch.dtype) -> str | None:
     if 0 < gpu.capability < 80:
         return f"{gpu.name} is {gpu.arch}, and the kernels need sm80 or newer"
     if 0 < gpu.capability < 89 and torch.float8_e4m3fn in dtypes:

@@ -4,6 +4,8 @@ That keeps Triton, its global settings and its crashes out of the serving proces
 folder of our choosing, and lets threads compile in parallel.
 """
 
+import importlib.metadata
+import importlib.util
 import os
 import pickle
 import subprocess
@@ -14,6 +16,16 @@ from pathlib import Path
 from surefoot.errors import BundleError
 from surefoot.runtime.store import Binary
 from surefoot.runtime.variant import Variant
+
+
+def triton_version() -> str | None:
+    """Without importing it. None if it is not installed."""
+    if importlib.util.find_spec("triton") is None:
+        return None
+    try:
+        return importlib.metadata.version("triton").partition("+")[0]
+    except importlib.metadata.PackageNotFoundError:  # some builds of PyTorch ship it under another name
+        return "unknown"
 
 
 def compile_variant(variant: Variant, arch: str, scratch: Path) -> Binary:

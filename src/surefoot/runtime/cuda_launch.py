@@ -132,6 +132,13 @@ def encode_tensor_map(
     return ctypes.string_at(aligned, 128)
 
 
+def driver_version() -> tuple[int, int]:
+    """The newest CUDA that the driver knows, as in (12, 8)."""
+    version = ctypes.c_int()
+    _check(_driver().cuDriverGetVersion(ctypes.byref(version)), "Asking for the driver's version")
+    return version.value // 1000, version.value % 1000 // 10
+
+
 @functools.cache
 def _driver() -> ctypes.CDLL:
     torch.cuda.init()

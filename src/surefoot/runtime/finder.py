@@ -1,99 +1,128 @@
-"""Finds a variant's binary: in a bundle, else in the cache, else by compiling it into the cache."""
+"""Finds variants' binaries: in a bundle, else in the cache, else by compiling them into the cache."""
 
-import atexit
 import functools
-import shutil
-import tempfile
+import shlex
 import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock
-
 from surefoot import settings
-from surefoot.devices import Gpu
+from surefoot.devices import Gpu, target_of
 from surefoot.errors import BundleError
-from surefoot.runtime.compiler import compile_variant
-from surefoot.runtime.store import VERSION, Binary, Store
+from surefoot.runtime.cache import KERNELS, Found, Job, compile_all, open_cache
+from surefoot.runtime.compiler import triton_version
+from surefoot.runtime.store import Binary, Store, too_new
 from surefoot.runtime.variant import Variant
 
 
-class Found(NamedTuple):
-    binary: Binary
-    compiled: bool
+class Miss(NamedTuple):
+    kernel: str
+    reason: str  # what each store said
 
 
-def find(variant: Variant, gpu: Gpu) -> Found:
-    misses = []
-    for store in (*bundles(), _cache_in(settings.CACHE_DIR.get())):
-        try:
-            return Found(store.get(variant, gpu.arch), compiled=False)
-        except BundleError as miss:
-            misses.append(str(miss))
-    require_compiler(variant, gpu, *misses)
-    return _compile_once(variant, gpu.arch, writable_cache_dir())
+class Search(NamedTuple):
+    binaries: dict[Variant, Binary]
+    misses: dict[Variant, Miss]
 
 
-def require_compiler(variant: Variant, gpu: Gpu, *misses: str) -> None:
-    if not settings.COMPILE.get():
-        advice = (
-            f"Run once with {settings.COMPILE.name}=on on this kind of GPU, then keep the cache folder or name its "
-            f"kernels-v{VERSION} folder in {settings.BUNDLE.name}."
+def find(variants: Sequence[Variant], gpu: Gpu, driver: int | None = None) -> list[Found]:
+    """``driver`` is the CUDA major version that must run them."""
+    stores = bundles()
+    binaries, misses = search(stores, variants, gpu, driver)
+    missing: dict[Variant, Miss] = {}
+    if misses:
+        cached, missing = search([*stores, open_cache(settings.CACHE_DIR.get())], list(misses), gpu, driver)
+        binaries |= cached
+    if missing and (obstacle := compiler_obstacle()):
+        problem = f"These kernels are not built for {gpu.arch}, and {obstacle}."
+        raise BundleError(f"{problem}\n{describe_misses(missing.values())}\n{how_to_build(gpu, stores)}")
+    if misses and stores:
+        problem = f"No bundle supplies these kernels for {gpu.arch}, so they come from the cache or the compiler."
+        warnings.warn(f"{problem}\n{describe_misses(misses.values())}\n{how_to_build(gpu, stores)}", stacklevel=2)
+
+    found = {variant: Found(binary, compiled=False) for variant, binary in binaries.items()}
+    if missing:
+        found |= zip(missing, _compile(list(missing), gpu, driver), strict=True)
+    return [found[variant] for variant in variants]
+
+
+def search(stores: Sequence[Store], variants: Sequence[Variant], gpu: Gpu, driver: int | None = None) -> Search:
+    found = Search({}, {})
+    for variant in variants:
+        reasons = []
+        for store in stores:
+            try:
+                found.binaries[variant] = store.get(variant, gpu.arch, driver)
+                break
+            except BundleError as miss:
+                reasons.append(str(miss))
+        else:
+            found.misses[variant] = Miss(f"{gpu.arch} {variant.describe()}", " ".join(reasons))
+    return found
+
+
+def describe_misses(misses: Iterable[Miss]) -> str:
+    by_reason = defaultdict(list)
+    for kernel, reason in misses:
+        by_reason[reason].append(f"  {kernel}")
+    return "\n".join(line for reason, kernels in by_reason.items() for line in (reason, *kernels))
+
+
+def how_to_build(gpu: Gpu, stores: Sequence[Store]) -> str:
+    target = target_of(gpu)
+    if target is None:
+        return (
+            f"To keep them, run once with {settings.COMPILE.name}=on on this kind of GPU, and name a copy of the "
+            f"cache's {KERNELS} folder in {settings.BUNDLE.name}."
         )
-        problem = f"{variant.describe()} is not built for {gpu.arch}, and {settings.COMPILE.name} is off."
-        raise BundleError(" ".join([problem, *misses, advice]))
+    folder = shlex.quote(str(stores[0].folder)) if stores else "DIR"
+    return (
+        "Build them, on any Linux host with this release and Triton, giving the server's --tp, --dtype, --kv-dtype and "
+        f"--page-size:\n  surefoot bundle build MODEL --target {target.name} --out {folder}"
+    )
+
+
+def compiler_obstacle() -> str | None:
+    if not settings.COMPILE.get():
+        return f"{settings.COMPILE.name} is off"
+    return None if triton_version() else "Triton is not installed"
 
 
 def bundles() -> list[Store]:
     """The bundles that the settings name. One that cannot be opened is an error, unless the name was FlashInfer's."""
-    stores = []
-    for store in map(Store, settings.BUNDLE.get()):
-        try:
-            store.entries()
-            stores.append(store)
-        except BundleError as error:
-            if settings.BUNDLE.source() == settings.BUNDLE.name:
-                raise BundleError(f"{settings.BUNDLE.name}: {error} Name a bundle's folder, or unset it.") from None
-    return stores
+    return _open_bundles(settings.BUNDLE.get(), settings.BUNDLE.source())
 
 
-def writable_cache_dir() -> Path:
-    folder = settings.CACHE_DIR.get()
-    try:
-        kernels = _cache_in(folder).folder
-        kernels.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=kernels).close()
-    except OSError as error:
-        warnings.warn(
-            f"The kernel cache {folder} is not writable ({error.strerror}), so kernels will be compiled again at the "
-            f"next start. Set {settings.CACHE_DIR.name} to a writable folder.",
-            stacklevel=2,
-        )
-        return _temporary_cache_dir()
-    return folder
+def check_start_up() -> None:
+    """Refuse bad settings and bundles that cannot be opened, whichever backend will serve."""
+    settings.validate()
+    _check_bundles_once(settings.BUNDLE.get(), settings.BUNDLE.source())
 
 
 @functools.cache
-def _temporary_cache_dir() -> Path:
-    folder = tempfile.mkdtemp(prefix="surefoot-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)
+def _check_bundles_once(folders: tuple[Path, ...], source: str | None) -> None:
+    _open_bundles(folders, source)
 
 
-def _cache_in(folder: Path) -> Store:
-    return Store(folder / f"kernels-v{VERSION}")
-
-
-def _compile_once(variant: Variant, arch: str, folder: Path) -> Found:
-    """Of the processes that want a kernel at the same moment, one compiles it and the others read the result."""
-    cache = _cache_in(folder)
-    with FileLock(folder / "locks" / f"{arch}-{variant.digest()}"):
+def _open_bundles(folders: Sequence[Path], source: str | None) -> list[Store]:
+    stores = []
+    for folder in folders:
         try:
-            return Found(cache.get(variant, arch), compiled=False)
-        except BundleError:
-            binary = compile_variant(variant, arch, folder)
-        try:
-            cache.put(variant, arch, binary)
-        except OSError as error:
-            warnings.warn(f"A compiled kernel could not be saved in {cache.folder}: {error}.", stacklevel=2)
-        return Found(binary, compiled=True)
+            stores.append(Store.open(folder))
+        except BundleError as error:
+            if source == settings.BUNDLE.name:
+                raise BundleError(
+                    f"{source}: {error} Name a folder made by surefoot bundle build, or unset it."
+                ) from None
+    return stores
+
+
+def _compile(variants: Sequence[Variant], gpu: Gpu, driver: int | None) -> list[Found]:
+    jobs = [Job(variant, gpu.arch) for variant in variants]
+    results = list(compile_all(jobs, lambda binary: not too_new(binary, driver)))
+    for result in results:
+        if problem := too_new(result.binary, driver):
+            raise BundleError(f"Triton's kernels are {problem}. Update the driver, or install an older Triton.")
+    return results

@@ -1,16 +1,15 @@
 """Turns declared variants into kernels that can be launched, once per process and device."""
 
-import os
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from surefoot.devices import INTERPRETER, Gpu, gpu_of
 from surefoot.errors import BundleError
 from surefoot.runtime import finder
-from surefoot.runtime.cuda_launch import CudaKernel
+from surefoot.runtime.cache import writable_cache_dir
+from surefoot.runtime.cuda_launch import CudaKernel, driver_version
 from surefoot.runtime.variant import Kernel, Variant
 
 _kernels: dict[tuple[Variant, torch.device], Kernel] = {}
@@ -36,8 +35,7 @@ def load(variants: Sequence[Variant], device: torch.device) -> list[Kernel]:
 
 
 def _through_driver(variants: list[Variant], device: torch.device, gpu: Gpu) -> list[Kernel]:
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = list(pool.map(lambda variant: finder.find(variant, gpu), variants))
+    results = finder.find(variants, gpu, driver_version()[0])
     kernels: list[Kernel] = []
     for variant, (binary, compiled) in zip(variants, results, strict=True):
         _counts["compiled"] += compiled
@@ -51,13 +49,15 @@ def _through_driver(variants: list[Variant], device: torch.device, gpu: Gpu) -> 
 
 
 def _through_triton(variants: list[Variant], device: torch.device, gpu: Gpu) -> list[Kernel]:
+    if gpu is not INTERPRETER and (obstacle := finder.compiler_obstacle()):
+        raise BundleError(f"Only kernels for NVIDIA GPUs can be built ahead, this is {gpu.name}, and {obstacle}.")
+
     from surefoot.runtime.triton_launch import InterpretedKernel, TritonKernel
 
     if gpu is INTERPRETER:
         return [InterpretedKernel(variant) for variant in variants]
     kernels: list[Kernel] = []
     for variant in variants:
-        finder.require_compiler(variant, gpu, "Only kernels for NVIDIA GPUs can be built ahead.")
-        kernels.append(TritonKernel(variant, gpu.arch, device, finder.writable_cache_dir()))
+        kernels.append(TritonKernel(variant, gpu.arch, device, writable_cache_dir()))
         _counts["compiled"] += 1
     return kernels

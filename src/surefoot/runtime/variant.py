@@ -7,7 +7,6 @@ the kernel it holds Triton values.
 
 import functools
 import hashlib
-import importlib.util
 import json
 import re
 from dataclasses import dataclass
@@ -25,6 +24,7 @@ _ELEMENTS = {
     "int32": "i32",
     "int64": "i64",
 }
+_OWN_MODULE = re.compile(r"surefoot(\.\w{1,40}){1,8}", re.ASCII)
 _OWN_IMPORT = re.compile(r"^from (surefoot[\w.]*) import", re.MULTILINE)
 
 
@@ -90,17 +90,18 @@ class Variant:
         declaration = [self.module, self.function, self.parameters, self.constants._asdict(), *options]
         return hashlib.sha256(json.dumps(declaration).encode()).hexdigest()[:16]
 
-    def source_hash(self) -> str:
-        """Identifies the text of the kernel's module and of every Surefoot module that it draws on."""
-        return _source_hash(self.module)
-
 
 @functools.cache
-def _source_hash(module: str) -> str:
-    spec = importlib.util.find_spec(module)
-    assert spec is not None
-    text = Path(str(spec.origin)).read_text(encoding="utf-8")
-    imported = [_source_hash(name) for name in _OWN_IMPORT.findall(text)]
+def source_hash(module: str) -> str | None:
+    """Identifies the text of a kernel's module and of every Surefoot module that it draws on.
+
+    None if Surefoot has no such module. The name may come from a manifest, so nothing is imported.
+    """
+    path = Path(__file__).parents[2] / f"{module.replace('.', '/')}.py"
+    if not _OWN_MODULE.fullmatch(module) or not path.is_file():
+        return None
+    text = path.read_text(encoding="utf-8")
+    imported = [str(source_hash(name)) for name in _OWN_IMPORT.findall(text)]
     return hashlib.sha256("".join([text, *imported]).encode()).hexdigest()[:16]
 
 

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from surefoot import checks, settings
+from surefoot import checks
 from surefoot.devices import DeviceLike, resolve
 from surefoot.errors import InputError
+from surefoot.runtime.finder import check_start_up
 from surefoot.sampling import operators
 from surefoot.sampling.backends import backend_for, choose_backend
 from surefoot.sampling.parameters import drafts_for, filters_for, logits_for, stream_for
@@ -110,7 +111,7 @@ class Sampler:
         self.vocab = checks.integer("vocab", vocab, 1, 2**31 - 1)
         self.max_rows = checks.integer("max_rows", max_rows, 1, 2**24)
         checks.dtype("dtype", dtype, checks.FLOATS)
-        settings.validate()
+        check_start_up()
         self.dtype, self.device = dtype, resolve(device)
         self._choice = choose_backend(backend, self.vocab, self.device)
         self.backend = self._choice.name

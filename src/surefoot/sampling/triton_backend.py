@@ -12,7 +12,7 @@ from surefoot.runtime.variant import Kernel, ceil_div
 from surefoot.sampling.kernels import arguments as args
 from surefoot.sampling.parameters import Drafts, Filters, Stream
 from surefoot.sampling.results import Logprobs, Verified
-from surefoot.sampling.variants import block_size, sampling_variants
+from surefoot.sampling.variants import block_size, sampling_variants, scratch_bytes
 
 
 class _Summaries(NamedTuple):
@@ -22,10 +22,7 @@ class _Summaries(NamedTuple):
 
 
 class TritonBackend:
-    """Its scratch is three arrays of four bytes for each block of each row.
-
-    The kernels of `sample` are loaded at once, and those of the other calls when each is first made.
-    """
+    """The kernels of `sample` are loaded at once, and those of the other calls when each is first made."""
 
     def __init__(self, vocab: int, dtype: torch.dtype, device: torch.device) -> None:
         self._vocab, self._device = vocab, device
@@ -35,7 +32,7 @@ class TritonBackend:
         self._summarise, self._draw = load([self._variants.summarise, self._variants.draw], device)
 
     def scratch_bytes(self, rows: int) -> int:
-        return 3 * 4 * self._blocks * rows
+        return scratch_bytes(self._vocab, rows)
 
     def describe(self) -> list[str]:
         return [f"{self._blocks} blocks of {block_size(self._vocab)} tokens in a row"]

@@ -51,6 +51,11 @@ def block_size(vocab: int) -> int:
     return max(_LEAST_BLOCK, next_power_of_2(ceil_div(vocab, _MOST_BLOCKS)))
 
 
+def scratch_bytes(vocab: int, rows: int) -> int:
+    """`args.Scratch`: three arrays of four bytes for each block of each row."""
+    return 3 * 4 * rows * ceil_div(vocab, block_size(vocab))
+
+
 def sampling_variants(vocab: int, dtype: torch.dtype, gpu: Gpu) -> SamplingVariants:
     block = block_size(vocab)
     blocks = max(256, next_power_of_2(ceil_div(vocab, block)))

@@ -1,0 +1,44 @@
+"""Times a server's start from a bundle, with no Triton, nothing on PATH and no cache folder."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from surefoot.attention.spec import AttentionSpec
+from surefoot.deploy import bundle
+from surefoot.deploy.deployment import Deployment
+from surefoot.devices import find_gpu, target_of
+from surefoot.errors import SurefootError
+from surefoot.runtime.cache import writable_cache_dir
+
+_SPEC, _VOCAB = AttentionSpec(q_heads=64, kv_heads=8, head_dim=128), 151_936  # Qwen3-32B
+_MOST_STARTS = 3  # each waits seconds for PyTorch
+
+
+def median_seconds(repeats: int) -> float:
+    target = target_of(find_gpu("cuda"))
+    if target is None:
+        raise SurefootError("No bundle can be built for this GPU.")
+    with tempfile.TemporaryDirectory(prefix="bundle-", dir=writable_cache_dir()) as folder:
+        bundle.build(Path(folder), [Deployment("qwen3", (_SPEC,), _VOCAB, target)])
+        return statistics.median(start_once(Path(folder), "cuda") for _ in range(min(repeats, _MOST_STARTS)))
+
+
+def start_once(folder: Path, device: str) -> float:
+    environment = os.environ | {
+        "PATH": "",
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        "SUREFOOT_BUNDLE": str(folder),
+        "SUREFOOT_COMPILE": "off",
+        "SUREFOOT_CACHE_DIR": os.path.join(os.devnull, "cache"),
+    }
+    shape = map(str, (_SPEC.q_heads, _SPEC.kv_heads, _SPEC.head_dim, _VOCAB))
+    # By its path: with -m, Python would import the package before the clock starts.
+    command = [sys.executable, "-P", "-B", str(Path(__file__).with_name("first_results.py")), device, *shape]
+    server = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if server.returncode:
+        raise SurefootError(f"The start failed: {server.stderr.strip()[-250:]}")
+    return float(server.stdout)

@@ -1,0 +1,103 @@
+"""`surefoot bundle build` and `surefoot bundle verify`."""
+
+import json
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
+import typer
+
+from surefoot.cli import options
+from surefoot.cli.terminal import log, write
+from surefoot.errors import BundleError, InputError
+
+if TYPE_CHECKING:
+    from surefoot.devices import Gpu
+
+T = TypeVar("T")
+
+app = typer.Typer(no_args_is_help=True, help="Prebuilt kernels, for hosts that must not compile.")
+
+
+@app.command()
+def build(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The bundle. One that exists is added to.")],
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[MODEL]...", help=f"{options.MODEL_HELP} With none, DIR is brought up to date."),
+    ] = None,
+    target: Annotated[list[str] | None, typer.Option(help="A GPU's name. May repeat. Default: this host's.")] = None,
+    tp: options.Tp = 1,
+    dtype: options.Dtype = "auto",
+    kv_dtype: options.KvDtype = "auto",
+    page_size: options.PageSize = 16,
+    max_requests: options.MaxRequests = 256,
+    max_tokens: options.MaxTokens = 8192,
+    max_context: options.MaxContext = 131072,
+    jobs: Annotated[
+        int | None, typer.Option(min=1, max=256, help="Compilers at once. Default: one for each core.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Compile every kernel that the models can need. It needs no GPU, and the bundle serves any limits."""
+    from surefoot.deploy import bundle
+    from surefoot.deploy.deployment import Deployment
+
+    if not models and (target or (tp, dtype, kv_dtype, page_size) != (1, "auto", "auto", 16)):
+        raise InputError(
+            "--target and the model's options need a MODEL. Give --out alone to bring a bundle up to date."
+        )
+    gpus = _targets(target or []) if models else []
+    served = [options.model_from(name, tp, dtype, kv_dtype, page_size) for name in models or []]
+    built = bundle.build(
+        out.expanduser(), [Deployment.of(model, gpu) for model in served for gpu in gpus], jobs, _track
+    )
+    log(f"Added {built.added} kernels ({built.compiled} compiled), and removed {built.removed} unusable ones.")
+    _report(out.expanduser(), as_json, built._asdict())
+
+
+@app.command()
+def verify(folder: Annotated[Path, typer.Argument(metavar="DIR")], as_json: options.Json = False) -> None:
+    """Check that a bundle is whole, and holds this release's kernels for the models that it was built for."""
+    _report(folder.expanduser(), as_json, {})
+
+
+def _targets(names: list[str]) -> "list[Gpu]":
+    from surefoot.devices import target_of
+
+    targets = []
+    for gpu in map(options.parse_target, names) if names else [options.local_gpu()]:
+        if gpu is None:
+            raise InputError("This host has no GPU, so say which the bundle is for, as in --target h100.")
+        if (target := target_of(gpu)) is None:
+            raise InputError(f"No bundle can be built for {gpu.name} ({gpu.arch}); it must compile into its cache.")
+        targets.append(target)
+    return targets
+
+
+def _track(results: Iterable[T], total: int) -> Iterable[T]:
+    from rich.console import Console
+    from rich.progress import track
+
+    return track(results, f"Compiling {total} kernels", total, console=Console(stderr=True))
+
+
+def _report(folder: Path, as_json: bool, extra: dict[str, int]) -> None:
+    from surefoot.deploy import bundle
+    from surefoot.runtime.finder import describe_misses
+
+    found = bundle.verify(folder)
+    if as_json:
+        problems = [problem._asdict() for problem in found.problems]
+        listed = {"deployments": [deployment.record() for deployment in found.deployments], "problems": problems}
+        write(json.dumps({"ok": not problems, **found._asdict(), **listed, **extra}) + "\n")
+    else:
+        tools = "; ".join(", ".join(map(" ".join, toolchain.items())) for toolchain in found.toolchains)
+        state = f"{len(found.problems)} cannot be used" if found.problems else f"all usable; built with {tools}"
+        write(f"{folder}: {found.kernels} kernels in {found.bytes / 2**20:.1f} MiB, {state}\n")
+        write("".join(f"  {deployment.describe()}\n" for deployment in found.deployments))
+    if found.problems:
+        models = "" if found.deployments else "MODEL --target GPU "
+        command = f"surefoot bundle build {models}--out {shlex.quote(str(folder))}"
+        raise BundleError(f"{describe_misses(found.problems)}\nThese will never be run. To rebuild them:\n  {command}")

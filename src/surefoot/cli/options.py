@@ -1,0 +1,65 @@
+"""The options that say how a model will be served, shared by the commands that read its config."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from surefoot.cli.terminal import log
+from surefoot.errors import InputError
+
+if TYPE_CHECKING:
+    import torch
+
+    from surefoot.deploy.model import Model
+    from surefoot.devices import Gpu
+
+MODEL_HELP = "A Hugging Face id, a model folder or its config.json."
+
+Tp = Annotated[int, typer.Option("--tp", min=1, help="The GPUs that share each layer's heads.")]
+Dtype = Annotated[str, typer.Option("--dtype", help="bfloat16, float16 or float32; auto is the config's.")]
+KvDtype = Annotated[str, typer.Option("--kv-dtype", help="fp8 (e4m3) or fp8_e5m2; auto is the model's dtype.")]
+PageSize = Annotated[int, typer.Option("--page-size", min=1, help="Tokens in a page of the cache.")]
+MaxRequests = Annotated[int, typer.Option("--max-requests", min=1, help="The most requests in a step.")]
+MaxTokens = Annotated[int, typer.Option("--max-tokens", min=1, help="The most new tokens in a step.")]
+MaxContext = Annotated[int, typer.Option("--max-context", min=1, help="The most keys in a request.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+
+_FLOATS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "half": "float16"}
+_FP8 = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
+
+
+def parse_dtype(option: str, text: str, names: dict[str, str] = _FLOATS) -> "torch.dtype | None":
+    """None for "auto"."""
+    import torch
+
+    name = names.get(text.lower(), text.lower())
+    if name not in ("auto", *names.values()):
+        raise InputError(f"{option} is {text!r}; it must be one of auto, {', '.join(dict.fromkeys(names.values()))}.")
+    return None if name == "auto" else getattr(torch, name)
+
+
+def model_from(name: str, tp: int, dtype: str, kv_dtype: str, page_size: int) -> "Model":
+    from surefoot.deploy.model import read_model
+
+    compute, cache = parse_dtype("--dtype", dtype), parse_dtype("--kv-dtype", kv_dtype, _FP8 | _FLOATS)
+    model = read_model(name, tp=tp, dtype=compute, kv_dtype=cache, page_size=page_size)
+    for note in model.notes:
+        log(f"warning: {name}: {note}")
+    return model
+
+
+def parse_target(text: str) -> "Gpu":
+    from surefoot.devices import GPUS
+
+    if text.lower() not in GPUS:
+        names = ", ".join(f"{gpu.name} ({gpu.arch})" for gpu in GPUS.values())
+        raise InputError(f"--target is {text!r}; it must be one of {names}.")
+    return GPUS[text.lower()]
+
+
+def local_gpu() -> "Gpu | None":
+    import torch
+
+    from surefoot.devices import find_gpu
+
+    return find_gpu("cuda") if torch.cuda.is_available() else None

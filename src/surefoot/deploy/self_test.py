@@ -1,0 +1,90 @@
+"""Short numerical checks of every operation, against float64 on the CPU. Each returns what went wrong, or None."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from surefoot.attention.batch import Batch
+from surefoot.attention.cache import KVCache
+from surefoot.attention.merge import merge_attention
+from surefoot.attention.server import PagedAttention
+from surefoot.attention.spec import AttentionSpec
+from surefoot.runtime.variant import ceil_div
+from surefoot.sampling.sampler import Sampler, filter_logits, logprobs, verify_draft
+
+#: New and total tokens: a decode that is long enough to be split, a short one, and a prefill over a cached prefix.
+REQUESTS = ((1, 1500), (1, 7), (70, 200))
+ROWS = 4
+_TOP_K = 5
+_TOLERANCES = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-5}  # a few roundings of the output
+
+
+def check_attention(attention: PagedAttention) -> str | None:
+    """`append`, a mixed step, a step of decodes alone, and `merge_attention`."""
+    spec, device, random = attention.spec, attention.device, torch.Generator().manual_seed(0)
+    page_size = spec.page_size or max(total for _, total in REQUESTS)
+    width = max(ceil_div(total, page_size) for _, total in REQUESTS)
+    table = torch.randperm(len(REQUESTS) * width, generator=random).view(-1, width).int().to(device)
+    pool = torch.zeros(2, table.numel(), page_size, spec.kv_heads, spec.head_dim, dtype=spec.cache_dtype, device=device)
+    cache, sinks = KVCache(*pool), torch.randn(spec.q_heads, generator=random) if spec.sinks else None
+
+    def values(tokens: int, heads: int) -> Tensor:
+        """Exact in the cache's type."""
+        return torch.randn(tokens, heads, spec.head_dim, generator=random).to(spec.cache_dtype).to(spec.dtype)
+
+    queries, results = [], []
+    for pages, (new, total) in zip(table, REQUESTS, strict=True):
+        q, k, v = values(new, spec.q_heads), values(total, spec.kv_heads), values(total, spec.kv_heads)
+        places = torch.arange(total, device=device)
+        cache.append(k.to(device), v.to(device), pages[places // page_size] * page_size + places % page_size)
+        queries.append(q)
+        results.append(_attend_in_float64(spec, q, k, v, sinks))
+
+    for count in (len(REQUESTS), 2):
+        news, totals = zip(*REQUESTS[:count], strict=True)
+        edges = table.new_tensor([0, *news]).cumsum(0).int()
+        attention.plan(Batch(edges, table.new_tensor(totals), table[:count], max_query_len=max(news)))
+        q, expected = torch.cat(queries[:count]).to(device), torch.cat(results[:count])
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32)
+        out = attention(q, cache, lse=lse, sinks=None if sinks is None else sinks.to(device))
+        merged, _ = merge_attention(out, lse, torch.zeros_like(out), lse)
+        for name, found in (("attention", out), ("merge_attention", 2 * merged)):
+            error = float(((found.cpu().double() - expected).norm(dim=(1, 2)) / expected.norm(dim=(1, 2))).max())
+            if not error < _TOLERANCES[spec.dtype]:
+                return f"the relative error of {name} is {error:.2g}, and rounding explains {_TOLERANCES[spec.dtype]}"
+    return None
+
+
+def check_sampling(sampler: Sampler) -> str | None:
+    """The sampler, `filter_logits`, `logprobs` and `verify_draft`."""
+    random, count, backend = torch.Generator().manual_seed(0), min(_TOP_K, sampler.vocab), sampler.backend
+    exact = torch.randn(ROWS, sampler.vocab, generator=random).to(sampler.dtype).double()
+    best = exact.argsort(descending=True, stable=True)[:, :count]
+    logits, first = exact.to(sampler.device, sampler.dtype), best[:, 0].to(sampler.device)
+
+    kept = filter_logits(logits, top_k=count, backend=backend).cpu() > -math.inf
+    reported = logprobs(logits, first, top=count, backend=backend)
+    verified = verify_draft(logits[None], first[None, :-1], temperature=0, seeds=0, backend=backend)
+    agreement = {
+        "a greedy draw": torch.equal(sampler(logits, temperature=0, seeds=0), first),
+        "a top-k draw": (sampler(logits, top_k=count, top_p=0.9, seeds=0).cpu()[:, None] == best).any(-1).all(),
+        "filter_logits": torch.equal(kept, torch.zeros_like(kept).scatter_(1, best, True)),
+        "logprobs": torch.equal(reported.top_ids.cpu(), best)
+        and torch.allclose(reported.top_logprobs.cpu().double(), exact.log_softmax(-1).gather(1, best), atol=1e-4),
+        "verify_draft": torch.equal(verified.tokens[0], first),
+    }
+    wrong = [name for name, agrees in agreement.items() if not agrees]
+    return f"wrong results from {', '.join(wrong)}" if wrong else None
+
+
+def _attend_in_float64(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+    scores = torch.einsum("thgd,khd->thgk", q.double().unflatten(1, (spec.kv_heads, -1)), k.double())
+    scores = scores.flatten(1, 2) / math.sqrt(spec.head_dim)
+    if spec.softcap:
+        scores = spec.softcap * (scores / spec.softcap).tanh()
+    distance = torch.arange(len(k) - len(q), len(k))[:, None, None] - torch.arange(len(k))
+    scores = scores.masked_fill((distance < 0) | (distance >= (spec.window or len(k))), -math.inf)
+    lse = scores.logsumexp(-1) if sinks is None else scores.logsumexp(-1).logaddexp(sinks.double())
+    weights = (scores - lse[..., None]).exp().unflatten(1, (spec.kv_heads, -1))
+    return torch.einsum("thgk,khd->thgd", weights, v.double()).flatten(1, 2)

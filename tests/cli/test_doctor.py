@@ -1,0 +1,101 @@
+"""`surefoot doctor`."""
+
+import json
+
+import pytest
+import torch
+
+from surefoot import settings
+from surefoot.attention.server import PagedAttention
+from surefoot.deploy import self_test
+from surefoot.sampling.sampler import Sampler
+from tests.deploy.bundles import stand_in_for_the_compiler
+from tests.deploy.configs import GPT_OSS_20B, QWEN3_32B, save
+from tests.support import HAS_GPU
+
+SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "vocab_size": 300, "dtype": "float16"}
+no_gpu = pytest.mark.skipif(HAS_GPU, reason="the stand-in compiler's kernels cannot run")
+
+
+def test_it_shows_each_setting_s_source_and_each_operation_s_backend(surefoot, monkeypatch):
+    monkeypatch.setenv("VLLM_FLASHINFER_WORKSPACE_BUFFER_SIZE", "64M")
+    monkeypatch.setenv("SUREFOOT_SAMPLER", "torch")
+    status, out, _ = surefoot("doctor")
+    assert status == 0
+    assert all(setting.name in out for setting in settings.ALL)
+    assert "67108864 (from VLLM_FLASHINFER_WORKSPACE_BUFFER_SIZE)" in out
+    assert "not triton: SUREFOOT_SAMPLER=torch was asked for" in out
+    assert (out.count("self-test: passed"), torch.__version__ in out) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("config", "options"),
+    [(GPT_OSS_20B, ["--kv-dtype", "fp8", "--max-tokens", 1]), ({"model_type": "gemma2"}, ["--dtype", "fp32"])],
+    ids=["sinks", "softcap"],
+)
+def test_each_backend_passes_on_each_kind_of_layer(surefoot, tmp_path, monkeypatch, backend, config, options):
+    for name in ("SUREFOOT_ATTENTION", "SUREFOOT_SAMPLER"):
+        monkeypatch.setenv(name, backend)
+    status, out, _ = surefoot("doctor", save(tmp_path, config | SMALL), *options, "--json")
+    report = json.loads(out)
+    assert (status, report["ok"]) == (0, True)
+    assert [operation["backend"] for operation in report["operations"]] == [backend] * 3
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "spoil", "message"),
+    [
+        (PagedAttention, "__call__", lambda out: out * 1.02, "relative error of attention"),
+        (PagedAttention, "__call__", lambda out: out.index_fill(0, out.new_ones(1).long(), torch.nan), "is nan"),
+        (Sampler, "__call__", lambda tokens: tokens + 1, "a greedy draw, a top-k draw"),
+        (self_test, "logprobs", lambda result: result._replace(top_logprobs=result.top_logprobs + 0.01), "logprobs"),
+    ],
+)
+def test_wrong_numbers_fail_the_self_test(surefoot, tmp_path, monkeypatch, owner, name, spoil, message):
+    real = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments, **options: spoil(real(*arguments, **options)))
+    status, out, err = surefoot("doctor", save(tmp_path, QWEN3_32B | SMALL))
+    assert (status, out.count("self-test: FAILED")) == (1, 1)
+    assert message in err
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("SUREFOOT_COMPILE", "maybe", "SUREFOOT_COMPILE is 'maybe'"),
+        ("SUREFOOT_BUNDLE", "/no/such/bundle", "does not exist"),
+        ("SUREFOOT_WORKSPACE_BYTES", "100", "the least workspace"),
+        ("SUREFOOT_ATTENTION", "hopper", "cannot serve this"),
+    ],
+)
+def test_what_would_stop_a_server_is_reported_with_the_rest(surefoot, tmp_path, monkeypatch, name, value, message):
+    monkeypatch.setenv(name, value)
+    status, out, err = surefoot("doctor", save(tmp_path, QWEN3_32B | SMALL))
+    assert status == 1
+    assert "SUREFOOT_CACHE_DIR" in out
+    assert message in err
+
+
+@no_gpu
+@pytest.mark.parametrize(
+    ("options", "compiling", "status", "whole"),
+    [
+        (None, "off", 0, True),
+        (["--target", "h200"], "off", 0, True),
+        (["--target", "b200"], "off", 1, False),
+        (["--page-size", 32], "off", 1, False),
+        (["--page-size", 32], "on", 0, False),
+    ],
+)
+def test_a_gap_in_the_bundle_fails_unless_it_can_be_compiled(
+    surefoot, tmp_path, monkeypatch, options, compiling, status, whole
+):
+    stand_in_for_the_compiler(monkeypatch, tmp_path / "cache")
+    model = save(tmp_path, QWEN3_32B | SMALL)
+    surefoot("bundle", "build", model, "--target", "h100", "--out", tmp_path / "out")
+    monkeypatch.setenv("SUREFOOT_BUNDLE", str(tmp_path / "out"))
+    monkeypatch.setenv("SUREFOOT_COMPILE", compiling)
+    found, out, err = surefoot("doctor", *([] if options is None else [model, *options]), "--json")
+    (coverage,) = json.loads(out)["coverage"]
+    assert (found, coverage["bundled"] == coverage["needed"], not coverage["gaps"]) == (status, whole, whole)
+    assert ("surefoot bundle build" in err) == bool(status)

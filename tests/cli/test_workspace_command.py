@@ -1,0 +1,49 @@
+"""`surefoot workspace`."""
+
+import json
+
+import pytest
+import torch
+
+import surefoot as sf
+from tests.deploy.configs import GPT_OSS_20B, QWEN3_32B, save
+from tests.support import DEVICE
+
+
+def test_the_bytes_are_those_that_the_server_s_objects_take(surefoot, tmp_path):
+    options = "--target", "b200", "--max-requests", 32, "--max-tokens", 512, "--tp", 16, "--kv-dtype", "fp8", "--json"
+    status, out, _ = surefoot("workspace", save(tmp_path, QWEN3_32B), *options)
+    spec = sf.AttentionSpec(q_heads=4, kv_heads=1, head_dim=128, kv_dtype=torch.float8_e4m3fn)
+    attention = sf.workspace_bytes(spec, sf.Limits(max_requests=32, max_tokens=512), device="b200")
+    sampler = sf.Sampler(151_936, 32, device=DEVICE, backend="triton").workspace_bytes
+    report = json.loads(out)
+    assert status == 0
+    assert (report["attention_bytes"], report["sampler_bytes"]) == (attention, sampler)
+    assert report["bytes"] == attention + sampler
+
+
+def test_each_kind_of_layer_has_a_workspace_under_the_ceiling(surefoot, tmp_path, monkeypatch):
+    monkeypatch.setenv("SUREFOOT_WORKSPACE_BYTES", "1MiB")
+    arguments = "workspace", save(tmp_path, GPT_OSS_20B), "--target", "h100"
+    (_, out, warnings), (_, text, _) = surefoot(*arguments, "--json"), surefoot(*arguments)
+    report = json.loads(out)
+    assert [(each["window"], each["layers"]) for each in report["attention"]] == [(128, 12), (None, 12)]
+    assert all(1_000_000 < each["bytes"] == sum(each["parts"].values()) <= 1 << 20 for each in report["attention"])
+    assert report["attention_bytes"] == sum(each["bytes"] for each in report["attention"])
+    assert f"{report['bytes']:,}  bytes in all" in text
+    assert "bfloat16 is assumed" in warnings
+
+
+@pytest.mark.parametrize(
+    ("options", "setting", "message"),
+    [
+        (["--max-tokens", 2**40], "", "max_tokens is"),
+        (["--target", "tpu"], "", "--target is 'tpu'"),
+        ([], "100", "the least workspace"),
+    ],
+)
+def test_refusals(surefoot, tmp_path, monkeypatch, options, setting, message):
+    monkeypatch.setenv("SUREFOOT_WORKSPACE_BYTES", setting)
+    status, out, err = surefoot("workspace", save(tmp_path, QWEN3_32B), *options)
+    assert (status, out) == (1, "")
+    assert message in err

@@ -1,0 +1,193 @@
+"""What reaches the GPU from a bundle. A stand-in for the CUDA driver records it, so none of this needs one."""
+
+import json
+import shutil
+import warnings
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import surefoot as sf
+from surefoot.deploy import bundle
+from surefoot.deploy.deployment import Deployment
+from surefoot.devices import GPUS, Gpu, target_of
+from surefoot.runtime import cuda_launch, finder, loader
+from tests.deploy.bundles import edit_manifest, edit_source_of, stand_in_for_the_compiler
+from tests.support import DEVICE
+
+SPEC = sf.AttentionSpec(q_heads=64, kv_heads=8, head_dim=128)
+QWEN = Deployment("qwen3", (SPEC,), 151_936, GPUS["h100"])
+(MERGE,) = (variant for variant in QWEN.variants() if variant.function == "merge")
+OTHERS = [variant for variant in QWEN.variants() if variant != MERGE]
+
+
+class Driver:
+    """Every call succeeds."""
+
+    def __init__(self):
+        self.gpu, self.version, self.images = Gpu("NVIDIA H100 80GB HBM3", "sm90", 132, 227 << 10), 12080, []
+
+    def cuDriverGetVersion(self, version):
+        version._obj.value = self.version
+
+    def cuModuleLoadData(self, module, image):
+        self.images.append(image)
+
+    def __getattr__(self, name):
+        return lambda *arguments: 0
+
+
+@pytest.fixture
+def compiled(monkeypatch, tmp_path):
+    return stand_in_for_the_compiler(monkeypatch, tmp_path / "cache")
+
+
+@pytest.fixture
+def folder(compiled, monkeypatch, tmp_path):
+    """The bundle of a server that has no cache and may not compile."""
+    bundle.build(tmp_path / "the bundle", [QWEN])
+    shutil.rmtree(tmp_path / "cache")
+    compiled.clear()
+    monkeypatch.setenv("SUREFOOT_BUNDLE", str(tmp_path / "the bundle"))
+    monkeypatch.setenv("SUREFOOT_COMPILE", "off")
+    return tmp_path / "the bundle"
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    driver = Driver()
+    monkeypatch.setattr(cuda_launch, "_driver", lambda: driver)
+    monkeypatch.setattr(cuda_launch, "_primary_context", cuda_launch._primary_context.__wrapped__)
+    monkeypatch.setattr(loader, "gpu_of", lambda device: driver.gpu)
+    monkeypatch.setattr(loader, "_kernels", {})
+    monkeypatch.setattr(loader, "_counts", dict.fromkeys(sf.stats(), 0))
+    return driver
+
+
+def load(variants):
+    return loader.load(variants, torch.device("cuda", 0))
+
+
+def test_each_kernel_is_loaded_once_and_counted_and_nothing_is_written(folder, driver, tmp_path):
+    with warnings.catch_warnings(action="error"):
+        load(QWEN.variants())
+        load([MERGE])
+    assert sorted(driver.images) == sorted(path.read_bytes() for path in folder.glob("*.cubin"))
+    assert sf.stats() == {"loaded": len(driver.images), "compiled": 0, "trials": 0}
+    assert list(tmp_path.iterdir()) == [folder]
+
+
+def spoil_toolchain(manifest):
+    (entry,) = (entry for entry in manifest["kernels"].values() if entry["symbol"] == "merge")
+    entry["toolchain"]["ptxas"] = "13.0"
+
+
+FAULTS = {
+    "stale": lambda folder, patch: edit_source_of(patch, "kernels.merge"),
+    "damaged": lambda folder, patch: next(folder.glob("merge-*")).write_bytes(b"junk"),
+    "CUDA 13.0, which is too new for this CUDA 12 driver": lambda folder, patch: edit_manifest(folder, spoil_toolchain),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_an_unusable_kernel_is_never_run_and_the_others_load(folder, driver, monkeypatch, fault):
+    FAULTS[fault](folder, monkeypatch)
+    with pytest.raises(sf.BundleError, match=f"(?s)SUREFOOT_COMPILE is off.*{fault}.*sm90 merge") as error:
+        load(QWEN.variants())
+    assert str(error.value).endswith(f"surefoot bundle build MODEL --target h100 --out '{folder}'")
+    assert not driver.images
+    assert len(load(OTHERS)) == len(driver.images) == len(OTHERS)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_with_compiling_on_it_is_compiled_with_one_warning(folder, driver, compiled, monkeypatch, fault):
+    FAULTS[fault](folder, monkeypatch)
+    monkeypatch.setenv("SUREFOOT_COMPILE", "on")
+    with pytest.warns(UserWarning, match=f"(?s){fault}.*surefoot bundle build") as caught:
+        load(QWEN.variants())
+    assert (len(caught), compiled, sf.stats()["compiled"]) == (1, [(MERGE, "sm90")], 1)
+
+
+def test_a_later_bundle_fills_the_gap_in_an_earlier_one(folder, driver, monkeypatch, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    FAULTS["damaged"](folder, monkeypatch)
+    monkeypatch.setenv("SUREFOOT_BUNDLE", f"{folder}:{copy}")
+    load([MERGE])
+    assert driver.images == [next(copy.glob("merge-*")).read_bytes()]
+
+
+@pytest.mark.parametrize("name", ["a100", "b200"])
+def test_a_bundle_for_another_gpu_is_never_run(folder, driver, name):
+    driver.gpu = GPUS[name]
+    with pytest.raises(sf.BundleError, match=f"(?s)for sm90 only.*--target {name}"):
+        load(Deployment("qwen3", (SPEC,), 151_936, driver.gpu).variants())
+    assert not driver.images
+
+
+def test_a_compiler_that_is_too_new_for_the_driver_is_named(compiled, driver):
+    driver.version = 11080
+    with pytest.raises(sf.BundleError, match=r"Triton's kernels are built with CUDA 12\.9.*CUDA 11 driver"):
+        load([MERGE])
+
+
+def test_without_triton_a_gap_is_an_error_whatever_the_setting(compiled, driver, monkeypatch):
+    monkeypatch.setattr(finder, "triton_version", lambda: None)
+    with pytest.raises(sf.BundleError, match=r"(?s)Triton is not installed.*--target h100 --out DIR"):
+        load([MERGE])
+
+
+@pytest.mark.parametrize("gpu", GPUS.values(), ids=GPUS)
+def test_gpus_that_differ_only_in_their_sms_share_a_bundle(gpu):
+    card = Gpu("another", gpu.arch, 7, gpu.shared_bytes)
+    if gpu.capability:
+        variants = [Deployment("qwen3", (SPEC,), 1000, each).variants() for each in (card, gpu, target_of(card))]
+        assert variants[0] == variants[1] == variants[2]
+    assert target_of(gpu) == (gpu if gpu.capability else None)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("missing", "does not exist"), ("file", "is a file"), (".", "no readable manifest")]
+)
+def test_a_setting_that_names_no_bundle_stops_start_up_on_any_backend(monkeypatch, tmp_path, name, message):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("SUREFOOT_BUNDLE", str(tmp_path / name))
+    with pytest.raises(sf.BundleError, match=f"SUREFOOT_BUNDLE: .*{message}"):
+        sf.Sampler(10, device=DEVICE, backend="torch")
+    with pytest.raises(sf.BundleError, match=f"SUREFOOT_BUNDLE: .*{message}"):
+        sf.PagedAttention(SPEC, sf.Limits(), device=DEVICE, backend="torch")
+    monkeypatch.setenv("SUREFOOT_BUNDLE", "")
+    assert sf.Sampler(10, device=DEVICE, backend="torch").backend == "torch"
+
+
+JUNK = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5) | st.sampled_from(["..", "/", "\0"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner, max_size=2),
+    max_leaves=3,
+)
+
+
+@settings(max_examples=150)
+@given(data=st.data(), junk=JUNK)
+def test_junk_anywhere_in_a_manifest_is_harmless_or_a_bundle_error(folder, data, junk):
+    path = folder / "manifest.json"
+    text, good = path.read_text(), {path.read_bytes() for path in folder.glob("*.cubin")}
+    node = manifest = json.loads(text)
+    while True:
+        key = data.draw(st.sampled_from(sorted(node) if isinstance(node, dict) else range(len(node))))
+        if not isinstance(node[key], dict | list) or data.draw(st.integers(0, 4)) == 4:
+            break
+        node = node[key]
+    node[key] = junk
+    path.write_text(json.dumps(manifest))
+    try:
+        found = finder.search(finder.bundles(), QWEN.variants(), QWEN.gpu, 12)
+        assert {binary.image for binary in found.binaries.values()} <= good
+        assert len(found.misses) <= 1 or key == "kernels"
+        for deployment in bundle.verify(folder).deployments:
+            deployment.describe()
+    except sf.BundleError:
+        pass
+    finally:
+        path.write_text(text)
