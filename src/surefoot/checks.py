@@ -26,9 +26,7 @@ def tensor(
     """Require a tensor. In ``shape``, a string names a dimension that may have any size."""
     if not isinstance(value, torch.Tensor):
         raise InputError(f"{name} is a {type(value).__name__}; it must be a torch.Tensor.")
-    if value.ndim != len(shape) or any(
-        not isinstance(wanted, str) and found != wanted for found, wanted in zip(value.shape, shape, strict=True)
-    ):
+    if not _fits(value.shape, shape):
         raise InputError(f"{name} has shape {list(value.shape)}; it must be [{', '.join(map(str, shape))}].")
     if value.dtype not in dtypes:
         raise InputError(f"{name} is {dtype_name(value.dtype)}; convert it to {_either(dtypes)}.")
@@ -72,6 +70,16 @@ def instance(name: str, value: object, kind: type) -> None:
 def switch(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise InputError(f"{name} is a {type(value).__name__}; it must be True or False.")
+
+
+def _fits(found: Sequence[int], shape: Sequence[int | str]) -> bool:
+    """A plain loop: this runs at every step, and a generator would take longer than all the other checks."""
+    if len(found) != len(shape):
+        return False
+    for axis, wanted in enumerate(shape):  # noqa: SIM110
+        if type(wanted) is not str and found[axis] != wanted:
+            return False
+    return True
 
 
 def _either(dtypes: Sequence[torch.dtype]) -> str:

@@ -12,6 +12,8 @@ from surefoot.errors import InputError
 _REALS = (*checks.FLOATS, torch.float64, *checks.INTEGERS)
 _INT32_MAX = 2**31 - 1
 
+_Rows = tuple[tuple[int], torch.device]  # the shape and device of a per-row tensor
+
 
 class Filters(NamedTuple):
     """Each is a number in range, or a tensor with one unchecked value per row: float32, but int32 for top_k."""
@@ -62,11 +64,12 @@ def drafts_for(logits: Tensor, tokens: Tensor, probs: Tensor | None) -> Drafts:
 def filters_for(
     logits: Tensor, temperature: float | Tensor, top_k: int | Tensor, top_p: float | Tensor, min_p: float | Tensor
 ) -> Filters:
+    rows = (logits.shape[0],), logits.device
     return Filters(
-        _real("temperature", temperature, math.inf, logits),
-        _top_k(top_k, logits),
-        _real("top_p", top_p, 1, logits),
-        _real("min_p", min_p, 1, logits),
+        _real("temperature", temperature, math.inf, rows),
+        _top_k(top_k, rows),
+        _real("top_p", top_p, 1, rows),
+        _real("min_p", min_p, 1, rows),
     )
 
 
@@ -78,43 +81,51 @@ def stream_for(
     room: Tensor | None = None,
 ) -> Stream:
     """Missing seeds are drawn by PyTorch, into ``room`` if given, which makes them fresh on each replay of a graph."""
-    positions = 0 if positions is None else _counter("positions", positions, logits)
+    count = logits.shape[0]
+    rows = (count,), logits.device
+    positions = 0 if positions is None else _counter("positions", positions, rows)
     if seeds is not None:
-        return Stream(_counter("seeds", seeds, logits), positions)
+        return Stream(_counter("seeds", seeds, rows), positions)
     if generator is not None:
         checks.instance("generator", generator, torch.Generator)
         if generator.device.type != logits.device.type:
             raise InputError(f"generator is on {generator.device}; make one on {logits.device}, where the logits are.")
-    rows = logits.shape[0]
     if torch.compiler.is_compiling() and generator is None:
-        return Stream(torch.randint(2**62, (rows,), device=logits.device), positions)
-    fresh = logits.new_empty(rows, dtype=torch.int64) if room is None else room[:rows]
+        return Stream(torch.randint(2**62, (count,), device=logits.device), positions)
+    fresh = logits.new_empty(count, dtype=torch.int64) if room is None else room[:count]
     return Stream(fresh.random_(generator=generator), positions)
 
 
-def _counter(name: str, value: int | Tensor, logits: Tensor) -> int | Tensor:
-    if isinstance(value, Tensor):
-        return _per_row(name, value, checks.INTEGERS, logits).long()
-    return checks.integer(name, value, -(2**63), 2**63 - 1)
+def _counter(name: str, value: int | Tensor, rows: _Rows) -> int | Tensor:
+    if not isinstance(value, Tensor):
+        return checks.integer(name, value, -(2**63), 2**63 - 1)
+    return value if _is_ready(value, torch.int64, rows) else _per_row(name, value, checks.INTEGERS, rows).long()
 
 
-def _real(name: str, value: float | Tensor, most: float, logits: Tensor) -> float | Tensor:
-    if isinstance(value, Tensor):
-        return _per_row(name, value, _REALS, logits).float()
-    return checks.number(name, value, 0, most)
+def _real(name: str, value: float | Tensor, most: float, rows: _Rows) -> float | Tensor:
+    if not isinstance(value, Tensor):
+        return checks.number(name, value, 0, most)
+    return value if _is_ready(value, torch.float32, rows) else _per_row(name, value, _REALS, rows).float()
 
 
-def _top_k(value: int | Tensor, logits: Tensor) -> int | Tensor:
+def _top_k(value: int | Tensor, rows: _Rows) -> int | Tensor:
     if not isinstance(value, Tensor):
         return max(0, min(checks.integer("top_k", value, -(2**63), 2**63 - 1), _INT32_MAX))
-    value = _per_row("top_k", value, _REALS, logits)
+    if _is_ready(value, torch.int32, rows):
+        return value
+    value = _per_row("top_k", value, _REALS, rows)
     if value.is_floating_point():
         value = value.float().nan_to_num(0)
-    return (value.clamp(0, 2**30) if value.itemsize >= 4 and value.dtype != torch.int32 else value).int()
+    return (value.clamp(0, 2**30) if value.itemsize >= 4 else value).int()
 
 
-def _per_row(name: str, value: Tensor, dtypes: tuple[torch.dtype, ...], logits: Tensor) -> Tensor:
-    if value.shape != logits.shape[:1] or value.dtype not in dtypes or value.device != logits.device:
-        value = value.expand(logits.shape[0]) if value.ndim == 0 else value
-        checks.tensor(name, value, logits.shape[:1], dtypes, logits.device)
-    return value.detach() if value.requires_grad else value
+def _is_ready(value: Tensor, dtype: torch.dtype, rows: _Rows) -> bool:
+    """As a server passes it at every step. Even a conversion that does nothing takes longer than this."""
+    return value.dtype == dtype and (value.shape, value.device) == rows and not value.requires_grad
+
+
+def _per_row(name: str, value: Tensor, dtypes: tuple[torch.dtype, ...], rows: _Rows) -> Tensor:
+    shape, device = rows
+    value = value.expand(shape) if value.ndim == 0 else value
+    checks.tensor(name, value, shape, dtypes, device)
+    return value.detach()

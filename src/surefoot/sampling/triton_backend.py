@@ -1,7 +1,7 @@
 """Sampling on the Triton kernels. Each call is a pass that summarises the logits, then a program for each row."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -14,11 +14,9 @@ from surefoot.sampling.parameters import Drafts, Filters, Stream
 from surefoot.sampling.results import Logprobs, Verified
 from surefoot.sampling.variants import block_size, sampling_variants, scratch_bytes
 
+Arguments = tuple[float, ...]  # plain tuples: named ones take longer to build
 
-class _Summaries(NamedTuple):
-    logits: args.Logits
-    filters: list[args.PerRow]
-    scratch: args.Scratch
+_TEMPERATURE = slice(len(args.PerRow._fields))  # the first of the filters
 
 
 class TritonBackend:
@@ -38,23 +36,25 @@ class TritonBackend:
         return [f"{self._blocks} blocks of {block_size(self._vocab)} tokens in a row"]
 
     def sample(self, logits: Tensor, filters: Filters, stream: Stream, scratch: Tensor, out: Tensor) -> None:
-        source, parameters, summaries = self._summaries(logits, filters, scratch)
-        tokens = args.Output(out.data_ptr(), out.stride(0))
-        self._draw((logits.shape[0], 1), source, *parameters, *map(_per_row, stream), summaries, tokens)
+        rows = logits.shape[0]
+        source, parameters, summaries = self._source(logits), _per_row(filters + stream), self._lay_out(scratch, rows)
+        self._summarise((rows * self._chunks, 1), source, parameters[_TEMPERATURE], summaries)
+        self._draw((rows, 1), source, parameters, summaries, (out.data_ptr(), out.stride(0)))
 
     def filter(self, logits: Tensor, filters: Filters, scratch: Tensor, out: Tensor) -> None:
         rows = logits.shape[0]
         find_marks, write_kept = self._filter_kernels
         room = torch.empty(2, rows, dtype=torch.int32, device=self._device)
-        marks = args.Marks(room[0].data_ptr(), room[1].data_ptr())
-        source, parameters, summaries = self._summaries(logits, filters, scratch)
-        find_marks((rows, 1), source, *parameters, summaries, marks)
-        write_kept((rows * self._chunks, 1), source, parameters[0], marks, args.Output(out.data_ptr(), out.stride(0)))
+        marks, kept = args.Marks(room[0].data_ptr(), room[1].data_ptr()), args.Output(out.data_ptr(), out.stride(0))
+        source, parameters, summaries = self._source(logits), _per_row(filters), self._lay_out(scratch, rows)
+        self._summarise((rows * self._chunks, 1), source, parameters[_TEMPERATURE], summaries)
+        find_marks((rows, 1), source, parameters, summaries, marks)
+        write_kept((rows * self._chunks, 1), source, parameters[_TEMPERATURE], marks, kept)
 
     def logprobs(self, logits: Tensor, tokens: Tensor, scratch: Tensor, out: Logprobs) -> None:
         rows = logits.shape[0]
         summarise_and_count, report = self._logprobs_kernels
-        inputs = self._source(logits), _per_row(tokens), self._lay_out(scratch, rows)
+        inputs = self._source(logits), _per_row([tokens]), self._lay_out(scratch, rows)
         summarise_and_count((rows * self._chunks, 1), *inputs)
         report((rows, 1), *inputs, (*(tensor.data_ptr() for tensor in out), out.top_ids.shape[1]))
 
@@ -64,11 +64,11 @@ class TritonBackend:
         rows, slots, _ = logits.shape
         summarise_slots, judge, cut_chains = self._verify_kernels
         source, chains = self._source(logits), args.Chains(rows, slots, logits.stride(1))
-        parameters, summaries = [_per_row(value) for value in (*filters, *stream)], self._lay_out(scratch, rows * slots)
+        parameters, summaries = _per_row(filters + stream), self._lay_out(scratch, rows * slots)
         tokens, probs = map(_by_slot, drafts)
         verdicts = args.Verdicts(out.tokens.data_ptr(), out.accepted.data_ptr())
-        summarise_slots((rows * slots * self._chunks, 1), source, chains, parameters[0], summaries)
-        judge((rows * slots, 1), source, chains, tokens, probs, *parameters, summaries, verdicts)
+        summarise_slots((rows * slots * self._chunks, 1), source, chains, parameters[_TEMPERATURE], summaries)
+        judge((rows * slots, 1), source, chains, tokens, probs, parameters, summaries, verdicts)
         cut_chains((ceil_div(rows, self._variants.cut_chains.constants.BLOCK), 1), chains, tokens, verdicts)
 
     @functools.cached_property
@@ -83,23 +83,22 @@ class TritonBackend:
     def _verify_kernels(self) -> list[Kernel]:
         return load([self._variants.summarise_slots, self._variants.judge, self._variants.cut_chains], self._device)
 
-    def _summaries(self, logits: Tensor, filters: Filters, scratch: Tensor) -> _Summaries:
-        rows = logits.shape[0]
-        source, summaries = self._source(logits), self._lay_out(scratch, rows)
-        parameters = [_per_row(value) for value in filters]
-        self._summarise((rows * self._chunks, 1), source, parameters[0], summaries)
-        return _Summaries(source, parameters, summaries)
+    def _source(self, logits: Tensor) -> Arguments:
+        """`args.Logits`."""
+        return logits.data_ptr(), logits.stride(0), self._vocab
 
-    def _source(self, logits: Tensor) -> args.Logits:
-        return args.Logits(logits.data_ptr(), logits.stride(0), self._vocab)
-
-    def _lay_out(self, scratch: Tensor, rows: int) -> args.Scratch:
+    def _lay_out(self, scratch: Tensor, rows: int) -> Arguments:
+        """`args.Scratch`."""
         base, array = scratch.data_ptr(), 4 * self._blocks * rows
-        return args.Scratch(base, base + array, base + 2 * array)
+        return base, base + array, base + 2 * array
 
 
-def _per_row(value: float | Tensor) -> args.PerRow:
-    return args.PerRow(value.data_ptr(), value.stride(0), 0) if isinstance(value, Tensor) else args.PerRow(0, 0, value)
+def _per_row(values: Iterable[float | Tensor]) -> Arguments:
+    """An `args.PerRow` for each, end to end."""
+    joined: Arguments = ()
+    for value in values:
+        joined += (0, 0, value) if isinstance(value, (int, float)) else (value.data_ptr(), value.stride()[0], 0)
+    return joined
 
 
 def _by_slot(values: Tensor | None) -> args.BySlot:
