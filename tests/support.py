@@ -4,12 +4,19 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from hypothesis import strategies as st
 
 HAS_GPU = torch.cuda.is_available()
 HAS_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0) and not torch.version.hip
 DEVICE = "cuda" if HAS_GPU else "cpu"
 #: The interpreter computes bfloat16 wrongly, so it gets float16.
 HALF = torch.bfloat16 if HAS_GPU else torch.float16
+#: Any JSON value.
+JUNK = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5) | st.sampled_from(["..", "/", "\0"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner, max_size=2),
+    max_leaves=3,
+)
 
 
 def ints(values, dtype=torch.int32):

@@ -1,6 +1,7 @@
 """The examples in the docs run, and the settings page is complete."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -12,12 +13,19 @@ ROOT = Path(__file__).parent.parent
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/attention.md", "docs/sampling.md", pytest.param("docs/transformers.md", marks=pytest.mark.hub)],
+    [
+        "README.md",
+        "docs/attention.md",
+        "docs/sampling.md",
+        "docs/tuning.md",
+        pytest.param("docs/transformers.md", marks=pytest.mark.hub),
+    ],
 )
-def test_the_python_examples_run_in_order(page):
+def test_the_python_examples_run_in_order(page, tmp_path):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     assert examples
-    exec(compile("\n".join(examples), page, "exec"), {})
+    (tmp_path / "examples.py").write_text("\n".join(examples), encoding="utf-8")  # Triton reads a kernel's source
+    runpy.run_path(str(tmp_path / "examples.py"))
 
 
 def test_every_setting_is_documented():

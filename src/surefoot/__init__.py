@@ -22,6 +22,7 @@ __all__ = [
     "SettingsError",
     "SurefootError",
     "WorkspaceError",
+    "autotune",
     "filter_logits",
     "logprobs",
     "merge_attention",
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from surefoot.attention.workspace import workspace_bytes
     from surefoot.runtime.loader import stats
     from surefoot.sampling.sampler import Sampler, filter_logits, logprobs, sample, verify_draft
+    from surefoot.tuning.decorator import autotune
 else:
     # Imported on first use, so that compiler processes and `surefoot --help` do not wait for PyTorch.
     _HOMES = {
@@ -51,6 +53,7 @@ else:
         "Limits": "attention.spec",
         "PagedAttention": "attention.server",
         "Sampler": "sampling.sampler",
+        "autotune": "tuning.decorator",
         "filter_logits": "sampling.sampler",
         "logprobs": "sampling.sampler",
         "merge_attention": "attention.merge",

@@ -100,7 +100,7 @@ WORKSPACE_BYTES: Setting[int | None] = Setting(
 BUNDLE: Setting[tuple[Path, ...]] = Setting("SUREFOOT_BUNDLE", _paths, (), fallback="FLASHINFER_CUBIN_DIR")
 #: Off: a kernel that is in no bundle and not in the cache is an error.
 COMPILE = Setting("SUREFOOT_COMPILE", _switch, True)
-#: On asks for tuning at construction. There is no tuner yet, so it gets a warning.
+#: On: a kernel under `autotune` is tuned where it has no stored result. Surefoot's own kernels have no tuner.
 AUTOTUNE = Setting("SUREFOOT_AUTOTUNE", _switch, False)
 #: The only folder that the library writes to.
 CACHE_DIR = Setting("SUREFOOT_CACHE_DIR", _path, _path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "surefoot")
@@ -120,4 +120,6 @@ def validate() -> None:
     for setting in ALL:
         setting.get()
     if AUTOTUNE.get():
-        warnings.warn(f"{AUTOTUNE.name} is on, but this release has no tuner; it uses its defaults.", stacklevel=2)
+        warnings.warn(
+            f"{AUTOTUNE.name} is on, but it tunes only kernels under @sf.autotune, not Surefoot's.", stacklevel=2
+        )

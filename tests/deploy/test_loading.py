@@ -15,7 +15,7 @@ from surefoot.deploy.deployment import Deployment
 from surefoot.devices import GPUS, Gpu, target_of
 from surefoot.runtime import cuda_launch, finder, loader
 from tests.deploy.bundles import edit_manifest, edit_source_of, stand_in_for_the_compiler
-from tests.support import DEVICE
+from tests.support import DEVICE, JUNK
 
 SPEC = sf.AttentionSpec(q_heads=64, kv_heads=8, head_dim=128)
 QWEN = Deployment("qwen3", (SPEC,), 151_936, GPUS["h100"])
@@ -159,13 +159,6 @@ def test_a_setting_that_names_no_bundle_stops_start_up_on_any_backend(monkeypatc
         sf.PagedAttention(SPEC, sf.Limits(), device=DEVICE, backend="torch")
     monkeypatch.setenv("SUREFOOT_BUNDLE", "")
     assert sf.Sampler(10, device=DEVICE, backend="torch").backend == "torch"
-
-
-JUNK = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5) | st.sampled_from(["..", "/", "\0"]),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner, max_size=2),
-    max_leaves=3,
-)
 
 
 @settings(max_examples=150)

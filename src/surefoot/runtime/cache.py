@@ -8,11 +8,9 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
-
-from filelock import FileLock
 
 from surefoot import settings
 from surefoot.errors import BundleError
@@ -79,9 +77,7 @@ def _temporary_cache_dir() -> Path:
 
 def _compile_once(job: Job, will_do: Callable[[Binary], bool], folder: Path) -> Found:
     """Of the processes that want a kernel at the same moment, one compiles it and the others read the result."""
-    with ExitStack() as held:
-        with suppress(OSError, NotImplementedError):  # without the lock, work is only repeated
-            held.enter_context(FileLock(folder / "locks" / f"{job.arch}-{job.variant.digest()}"))
+    with files.locked_if_possible(folder / "locks" / f"{job.arch}-{job.variant.digest()}"):
         with suppress(BundleError):
             if will_do(binary := open_cache(folder).get(*job)):
                 return Found(binary, compiled=False)

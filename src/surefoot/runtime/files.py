@@ -5,7 +5,10 @@ import stat
 import time
 import uuid
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock
 
 MAX_BYTES = 32 << 20
 _PAUSES = (0.01, 0.1)  # seconds before each further try
@@ -28,6 +31,15 @@ def write(path: Path, content: bytes) -> None:
         except OSError:
             time.sleep(pause)
     return _write_once(path, content)
+
+
+@contextmanager
+def locked_if_possible(path: Path) -> Iterator[None]:
+    """For work that is only repeated where the file system has no locks."""
+    with ExitStack() as held:
+        with suppress(OSError, NotImplementedError):
+            held.enter_context(FileLock(path))
+        yield
 
 
 def drafts(folder: Path) -> Iterator[Path]:

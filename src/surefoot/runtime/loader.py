@@ -22,6 +22,11 @@ def stats() -> dict[str, int]:
     return dict(_counts)
 
 
+def count_trial() -> None:
+    with _lock:
+        _counts["trials"] += 1
+
+
 def load(variants: Sequence[Variant], device: torch.device) -> list[Kernel]:
     """The kernels for ``variants``. Those that must be compiled are compiled in parallel."""
     if any((variant, device) not in _kernels for variant in variants):

@@ -1,0 +1,123 @@
+"""Stored tuning results."""
+
+import json
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import triton
+import triton.language as tl
+from hypothesis import given
+from hypothesis import strategies as st
+
+import surefoot as sf
+from surefoot.tuning import decorator, table
+from tests.support import JUNK
+from tests.tuning.kernels import increment, launch, tuned
+
+WIDE_WINS, NARROW_WINS = {16: 2.0, 32: 3.0, 64: 1.0}, {16: 2.0, 32: 1.0, 64: 3.0}
+
+
+@pytest.fixture
+def stored(cache, monkeypatch):
+    """The table after a process that tuned, in one that does not."""
+    with monkeypatch.context() as patch:
+        patch.setenv("SUREFOOT_AUTOTUNE", "on")
+        launch(tuned(times=WIDE_WINS))
+    return cache / "tuning-v1.json"
+
+
+@pytest.mark.parametrize("setting", ["on", "off"])
+def test_a_result_applies_in_a_later_process_with_no_trial(stored, monkeypatch, setting):
+    monkeypatch.setenv("SUREFOOT_AUTOTUNE", setting)
+    kernel, before = tuned(times=NARROW_WINS), sf.stats()
+    assert (launch(kernel), sf.stats()) == (64, before)
+    assert f"stored in {stored}" in kernel.explain()
+
+
+def test_a_table_in_a_bundle_applies_with_no_cache(stored, monkeypatch, tmp_path):
+    (tmp_path / "bundle").mkdir()
+    shutil.move(stored, tmp_path / "bundle")
+    assert launch(tuned()) == 16
+    monkeypatch.setenv("SUREFOOT_BUNDLE", str(tmp_path / "bundle"))
+    assert launch(tuned()) == 64
+
+
+def test_it_applies_to_no_other_shape_configs_source_or_gpu(stored, monkeypatch):
+    @triton.jit
+    def increment(x, used, n, BLOCK: tl.constexpr):
+        if tl.program_id(0) == 0:
+            tl.store(used, BLOCK)
+            tl.store(x + tl.arange(0, 128), 6, mask=tl.arange(0, 128) < n)
+
+    assert [launch(tuned(), n=99), launch(tuned([16, 64])), launch(tuned(kernel=increment))] == [16] * 3
+    monkeypatch.setattr(decorator, "_name_of_device", lambda device: "another GPU")
+    assert launch(tuned()) == 16
+
+
+def test_a_stored_winner_that_is_no_candidate_is_never_run(stored):
+    stored.write_text(stored.read_text().replace("BLOCK=64", "BLOCK=128"))
+    assert launch(tuned()) == 16
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[:-20],
+        lambda text: "",
+        lambda text: text.replace('"version": 1', '"version": 2'),
+        lambda text: text.replace('"us": 1000.0', '"us": "fast"'),
+        lambda text: "[" * 100_000,
+    ],
+)
+def test_a_damaged_table_is_ignored_with_a_warning_and_tuning_replaces_it(stored, monkeypatch, damage):
+    stored.write_text(damage(stored.read_text()))
+    with pytest.warns(UserWarning, match=r"tuning-v1\.json is ignored"):
+        assert launch(tuned()) == 16
+    monkeypatch.setenv("SUREFOOT_AUTOTUNE", "on")
+    with pytest.warns(UserWarning, match="is ignored"):
+        launch(tuned(times=NARROW_WINS))
+    monkeypatch.delenv("SUREFOOT_AUTOTUNE")
+    assert launch(tuned()) == 32
+
+
+@pytest.mark.filterwarnings("ignore:The tuning table")
+@given(junk=JUNK, depth=st.integers(0, 5), field=st.sampled_from(["winner", "us", "default_us"]))
+def test_junk_at_any_depth_is_ignored_or_a_result_that_can_be_shown(cache, junk, depth, field):
+    wrappers = [
+        lambda inner: {"winner": "a", "us": 1.0, "default_us": 2.0, field: inner},
+        *(lambda inner, name=name: {name: inner} for name in "bkg"),
+        lambda inner: {"format": table.FORMAT, "version": 1, "results": inner},
+    ]
+    for wrap in wrappers[depth:]:
+        junk = wrap(junk)
+    cache.mkdir(exist_ok=True)
+    (cache / table.FILE).write_text(json.dumps(junk))
+    found = table.look_up(table.Key("g", "k", "b"))
+    assert found is None or "µs" in found[0].describe()
+
+
+def test_ranks_with_opposite_timings_choose_alike_and_one_does_the_trials(tuning, monkeypatch):
+    """Each rank has its own kernel object, so they meet only in the cache folder."""
+
+    def try_each(call, configs, options):
+        time.sleep(0.2)
+        turns.append(times := [WIDE_WINS, NARROW_WINS][len(turns)])
+        return {decorator.name_of(each): table_time(times[each.kwargs["BLOCK"]]) for each in configs}, {}
+
+    def table_time(us):
+        return decorator.trials.Time(us, us, us)
+
+    turns, ranks = [], [tuned(), tuned()]
+    monkeypatch.setattr(decorator.Call, "try_each", try_each)
+    monkeypatch.setattr(increment, "run", lambda *_, BLOCK, **__: BLOCK)
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(lambda kernel: kernel[1,](None, None, 100), ranks)) == [64, 64]
+    assert len(turns) == 1
+
+
+def test_tuning_works_without_a_writable_cache(tuning, monkeypatch):
+    monkeypatch.setenv("SUREFOOT_CACHE_DIR", "/dev/null/cache")
+    with pytest.warns(UserWarning, match="not writable"):
+        assert launch(tuned(times=WIDE_WINS)) == 64
