@@ -9,6 +9,7 @@ import pytest
 
 from surefoot.deploy import bundle
 from surefoot.runtime import cache, files
+from surefoot.sampling import variants
 from tests.deploy.bundles import contents, edit_manifest, edit_source_of, stand_in_for_the_compiler
 from tests.deploy.configs import GPT_OSS_20B, QWEN3_32B
 
@@ -146,6 +147,22 @@ def test_a_build_that_is_killed_leaves_the_old_bundle_whole_and_can_be_run_again
     assert contents(out) == contents(tmp_path / "whole")
 
 
+def test_a_rebuild_drops_kernels_that_a_release_with_other_tiles_no_longer_declares(run, out, monkeypatch, tmp_path):
+    monkeypatch.setattr(variants, "_STREAMING", variants._STREAMING._replace(warps=8))
+    assert run("verify out")[0] == 1
+    report = json.loads(run("build --out out --json")[1])
+    assert report["added"] == report["removed"] > 0
+    run("build qwen.json --target h100 --out fresh")
+    assert contents(out) == contents(tmp_path / "fresh")
+
+
+def test_a_cache_verifies_and_is_never_built_into(run, out, tmp_path):
+    before = contents(tmp_path / "cache" / "kernels-v1")
+    assert run("verify cache/kernels-v1")[0] == 0
+    assert "is a cache" in run("build oss.json --target h100 --out cache/kernels-v1")[2]
+    assert contents(tmp_path / "cache" / "kernels-v1") == before
+
+
 def test_a_failed_compile_changes_nothing(run, out, monkeypatch, tmp_path):
     def fail(*_):
         raise cache.BundleError("ptxas crashed")
@@ -163,7 +180,8 @@ def test_a_failed_compile_changes_nothing(run, out, monkeypatch, tmp_path):
 @pytest.mark.parametrize("manifest", ['{"name": "my web app"}', '{"format": "surefoot-kernels", "version": 2}', "{"])
 def test_a_manifest_that_is_not_understood_is_never_overwritten(run, compiled, tmp_path, manifest):
     (tmp_path / "manifest.json").write_text(manifest)
-    assert run("build qwen.json --target h100 --out .")[0] == 1
+    status, _, message = run("build qwen.json --target h100 --out .")
+    assert (status, "into an empty folder" in message) == (1, True)
     assert ((tmp_path / "manifest.json").read_text(), compiled) == (manifest, [])
 
 
@@ -179,7 +197,11 @@ def test_a_manifest_that_is_not_understood_is_never_overwritten(run, compiled, t
         ("build qwen.json --target h100 --out oss.json", "cannot be written"),
         ("build --target h100 --out out", "need a MODEL"),
         ("build --out out", "Name a MODEL"),
+        ("build --tp 2 --out out", "need a MODEL"),
+        ("build qwen.json --target h100 --out ''", "--out is empty"),
         ("verify out", "does not exist"),
+        ("verify ~nobody-here/out", "does not exist"),
+        ("verify qwen.json/out", "cannot be opened: Not a directory"),
         ("verify qwen.json", "is a file"),
         ("verify .", "no readable manifest.json"),
     ],

@@ -7,7 +7,8 @@ import torch
 
 from surefoot import settings
 from surefoot.attention.server import PagedAttention
-from surefoot.deploy import self_test
+from surefoot.deploy import doctor, self_test
+from surefoot.devices import GPUS
 from surefoot.sampling.sampler import Sampler
 from tests.deploy.bundles import stand_in_for_the_compiler
 from tests.deploy.configs import GPT_OSS_20B, QWEN3_32B, save
@@ -99,3 +100,37 @@ def test_a_gap_in_the_bundle_fails_unless_it_can_be_compiled(
     (coverage,) = json.loads(out)["coverage"]
     assert (found, coverage["bundled"] == coverage["needed"], not coverage["gaps"]) == (status, whole, whole)
     assert ("surefoot bundle build" in err) == bool(status)
+
+
+@pytest.mark.parametrize(("here", "cached", "status"), [(True, True, 0), (True, False, 1), (False, True, 1)])
+def test_a_gap_that_the_self_test_would_not_meet_fails_unless_this_host_s_cache_fills_it(
+    surefoot, tmp_path, monkeypatch, here, cached, status
+):
+    stand_in_for_the_compiler(monkeypatch, tmp_path / "cache")
+    surefoot("bundle", "build", save(tmp_path, QWEN3_32B), "--target", "h100", "--out", tmp_path / "out")
+    next((tmp_path / "out").glob("draw-*")).unlink()
+    for name, value in (("BUNDLE", "out"), ("CACHE_DIR", "cache" if cached else "empty")):
+        monkeypatch.setenv(f"SUREFOOT_{name}", str(tmp_path / value))
+    monkeypatch.setenv("SUREFOOT_COMPILE", "off")
+    stand_ins = {
+        "resolve": lambda name: torch.device("cuda", 0),
+        "gpu_of": lambda device: GPUS["h100"],
+        "driver_version": lambda: (12, 8),
+        "_try_operations": lambda *_: [],
+    }
+    for name, stand_in in stand_ins.items():
+        monkeypatch.setattr(doctor, name, stand_in)
+    found, out, err = surefoot("doctor", *([] if here else ["--target", "h100"]))
+    assert (found, "lacks 1 of its kernels" in err) == (status, bool(status))
+    assert "CUDA 12.8" in out
+
+
+def test_a_model_s_options_are_not_ignored_without_one(surefoot):
+    status, _, err = surefoot("doctor", "--kv-dtype", "fp8")
+    assert (status, "need a MODEL" in err) == (1, True)
+
+
+@no_gpu
+def test_it_says_when_it_had_no_gpu_to_check_for(surefoot, monkeypatch):
+    monkeypatch.setenv("SUREFOOT_COMPILE", "off")
+    assert "no kernel was run. --target" in surefoot("doctor")[2]

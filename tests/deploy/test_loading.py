@@ -14,6 +14,7 @@ from surefoot.deploy import bundle
 from surefoot.deploy.deployment import Deployment
 from surefoot.devices import GPUS, Gpu, target_of
 from surefoot.runtime import cuda_launch, finder, loader
+from surefoot.sampling import backends, operators, triton_backend
 from tests.deploy.bundles import edit_manifest, edit_source_of, stand_in_for_the_compiler
 from tests.support import DEVICE, JUNK
 
@@ -77,6 +78,24 @@ def test_each_kernel_is_loaded_once_and_counted_and_nothing_is_written(folder, d
     assert sorted(driver.images) == sorted(path.read_bytes() for path in folder.glob("*.cubin"))
     assert sf.stats() == {"loaded": len(driver.images), "compiled": 0, "trials": 0}
     assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_every_sampling_call_launches_from_the_bundle_with_arguments_of_the_declared_types(folder, driver, monkeypatch):
+    """The interpreter would convert a wrong type. The driver's packing does not."""
+    launched = []
+    driver.cuLaunchKernelEx = lambda *arguments: launched.append(arguments)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
+    monkeypatch.setattr(triton_backend, "gpu_of", lambda device: driver.gpu)
+    monkeypatch.setattr(backends, "triton_obstacle", lambda *_: None)
+    monkeypatch.setattr(operators, "backend_for", backends.backend_for.__wrapped__)
+    logits, tokens = torch.zeros(2, 3, 151_936), torch.zeros(2, 2, dtype=torch.int32)
+    numbers = {"temperature": 1, "top_k": 2**40, "top_p": 0.5, "min_p": 0}
+    for filters in (numbers, {name: torch.ones(2) for name in numbers}):
+        sf.sample(logits[:, 0], seeds=-(2**63), positions=tokens[0], backend="triton", **filters)
+        sf.filter_logits(logits[:, 0], backend="triton", **filters)
+        sf.logprobs(logits[:, 0], tokens[0], top=3, backend="triton")
+        sf.verify_draft(logits, tokens, None if filters is numbers else logits[:, :2], backend="triton", **filters)
+    assert (len(launched), len(driver.images)) == (2 * (2 + 3 + 2 + 3), 9)
 
 
 def spoil_toolchain(manifest):

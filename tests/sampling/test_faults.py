@@ -85,3 +85,12 @@ def test_a_long_faint_tail_gets_its_share_of_the_draws(backend):
     tokens = torch.cat([sf.sample(logits, seeds=1, positions=at, backend=backend) for at in batches])
     assert tokens.min() == 0
     assert abs(int((tokens > 0).sum()) - IN_TAIL) < 4 * SIGMA
+
+
+def test_logprobs_and_verification_reach_rows_and_slots_past_32_bits(backend):
+    far = sparse_storage(2**31 + 1000, torch.float16).as_strided((3, 1000), (2**30, 1)).normal_()
+    near, tokens = far.contiguous(), far.argmax(-1)
+    assert all(map(torch.equal, *(sf.logprobs(logits, tokens, top=3, backend=backend) for logits in (far, near))))
+    by_slot = sf.verify_draft(far[None], tokens[None, :2], temperature=0, backend=backend)
+    by_row = sf.verify_draft(far[:, None], tokens[:, None][:, :0], temperature=0, backend=backend)
+    assert by_slot.tokens[0].tolist() == by_row.tokens[:, 0].tolist() == tokens.tolist()

@@ -22,7 +22,7 @@ def check(logits, tokens, top, backend):
         order = (row + 0).sort(descending=True, stable=True).indices
         expected = (torch.where(row == INF, 0, -INF) if row.max() == INF else row).double().log_softmax(0)
         expected = expected.nan_to_num(-INF, INF, -INF)
-        assert result.rank[index] == order.tolist().index(tokens[index]) + 1
+        assert result.rank[index] == order.tolist().index(int(tokens[index])) + 1
         assert torch.equal(result.top_ids[index], order[:top])
         found = torch.cat([result.chosen[index, None], result.top_logprobs[index]]).double()
         torch.testing.assert_close(found, expected[torch.cat([tokens[index, None], order[:top]])], rtol=1e-6, atol=1e-5)

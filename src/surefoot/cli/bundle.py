@@ -22,7 +22,7 @@ app = typer.Typer(no_args_is_help=True, help="Prebuilt kernels, for hosts that m
 
 @app.command()
 def build(
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The bundle. One that exists is added to.")],
+    out: Annotated[str, typer.Option(metavar="DIR", help="The bundle. One that exists is added to.")],
     models: Annotated[
         list[str] | None,
         typer.Argument(metavar="[MODEL]...", help=f"{options.MODEL_HELP} With none, DIR is brought up to date."),
@@ -44,23 +44,22 @@ def build(
     from surefoot.deploy import bundle
     from surefoot.deploy.deployment import Deployment
 
-    if not models and (target or (tp, dtype, kv_dtype, page_size) != (1, "auto", "auto", 16)):
-        raise InputError(
-            "--target and the model's options need a MODEL. Give --out alone to bring a bundle up to date."
-        )
+    folder = options.parse_folder("--out", out)
+    if not models:
+        options.refuse_without_model(tp, dtype, kv_dtype, page_size)
+        if target:
+            raise InputError("Targets need a MODEL. Give --out alone to bring a bundle up to date.")
     gpus = _targets(target or []) if models else []
     served = [options.model_from(name, tp, dtype, kv_dtype, page_size) for name in models or []]
-    built = bundle.build(
-        out.expanduser(), [Deployment.of(model, gpu) for model in served for gpu in gpus], jobs, _track
-    )
-    log(f"Added {built.added} kernels ({built.compiled} compiled), and removed {built.removed} unusable ones.")
-    _report(out.expanduser(), as_json, built._asdict())
+    built = bundle.build(folder, [Deployment.of(model, gpu) for model in served for gpu in gpus], jobs, _track)
+    log(f"Added {built.added} kernels ({built.compiled} compiled), and removed {built.removed} outdated ones.")
+    _report(folder, as_json, built._asdict())
 
 
 @app.command()
-def verify(folder: Annotated[Path, typer.Argument(metavar="DIR")], as_json: options.Json = False) -> None:
+def verify(folder: Annotated[str, typer.Argument(metavar="DIR")], as_json: options.Json = False) -> None:
     """Check that a bundle is whole, and holds this release's kernels for the models that it was built for."""
-    _report(folder.expanduser(), as_json, {})
+    _report(options.parse_folder("DIR", folder), as_json, {})
 
 
 def _targets(names: list[str]) -> "list[Gpu]":
@@ -98,6 +97,6 @@ def _report(folder: Path, as_json: bool, extra: dict[str, int]) -> None:
         write(f"{folder}: {found.kernels} kernels in {found.bytes / 2**20:.1f} MiB, {state}\n")
         write("".join(f"  {deployment.describe()}\n" for deployment in found.deployments))
     if found.problems:
-        models = "" if found.deployments else "MODEL --target GPU "
-        command = f"surefoot bundle build {models}--out {shlex.quote(str(folder))}"
+        arguments = f"--out {shlex.quote(str(folder))}" if found.deployments else "MODEL --target GPU --out NEW_DIR"
+        command = f"surefoot bundle build {arguments}"
         raise BundleError(f"{describe_misses(found.problems)}\nThese will never be run. To rebuild them:\n  {command}")

@@ -34,6 +34,8 @@ def doctor(
     from surefoot.attention.spec import Limits
     from surefoot.deploy.doctor import examine
 
+    if model is None:
+        options.refuse_without_model(tp, dtype, kv_dtype, page_size)
     gpu = None if target is None else options.parse_target(target)
     served = None if model is None else options.model_from(model, tp, dtype, kv_dtype, page_size)
     report = examine(served, Limits(max_requests=max_requests, max_tokens=max_tokens, max_context=max_context), gpu)

@@ -1,5 +1,7 @@
 """The options that say how a model will be served, shared by the commands that read its config."""
 
+import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -46,6 +48,17 @@ def model_from(name: str, tp: int, dtype: str, kv_dtype: str, page_size: int) ->
     for note in model.notes:
         log(f"warning: {name}: {note}")
     return model
+
+
+def refuse_without_model(tp: int, dtype: str, kv_dtype: str, page_size: int) -> None:
+    if (tp, dtype, kv_dtype, page_size) != (1, "auto", "auto", 16):
+        raise InputError("--tp, --dtype, --kv-dtype and --page-size need a MODEL to apply to. Name one, or drop them.")
+
+
+def parse_folder(name: str, text: str) -> Path:
+    if not text.strip():
+        raise InputError(f"{name} is empty; it must name a folder.")
+    return Path(os.path.expanduser(text))
 
 
 def parse_target(text: str) -> "Gpu":

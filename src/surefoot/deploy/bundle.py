@@ -4,7 +4,6 @@ import json
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,7 +22,7 @@ Track = Callable[[Iterable[Found], int], Iterable[Found]]
 class Built(NamedTuple):
     added: int
     compiled: int  # the others that were added came from the cache
-    removed: int  # stale or damaged
+    removed: int  # stale, or no longer needed
 
 
 class Audit(NamedTuple):
@@ -39,14 +38,18 @@ def build(
 ) -> Built:
     """Make ``folder`` whole for ``deployments`` and for those that it already has. Only the last step changes it.
 
-    Kernels from another Triton are replaced, so the bytes depend on the deployments and the toolchain alone.
+    Kernels from another Triton are replaced, and those that nothing needs are removed, so the bytes depend on the
+    deployments, the release and the toolchain alone.
     """
-    existing = Store.open(folder) if os.path.lexists(folder / MANIFEST) else Store(folder)
+    existing = _open(folder) if os.path.lexists(folder / MANIFEST) else Store(folder)
+    if existing.entries and not existing.deployments:
+        raise BundleError(
+            f"{folder} is a cache, or a copy of one, and building would drop its kernels. Build into another folder; "
+            "SUREFOOT_BUNDLE may name both."
+        )
     wanted = [*deployments_in(existing), *deployments]
     if not wanted:
-        raise BundleError(
-            f"{folder} is not a bundle that lists its models, so there is nothing to rebuild. Name a MODEL."
-        )
+        raise BundleError(f"{folder} is not a bundle, so there is nothing to rebuild. Name a MODEL.")
     version = triton_version()
     if version is None:
         raise BundleError("Building a bundle needs Triton, which runs on Linux: pip install triton.")
@@ -54,24 +57,29 @@ def build(
     def is_current(binary: Binary) -> bool:
         return binary.toolchain.get("triton") == version
 
-    jobs = _lacking(existing, wanted, is_current)
+    def is_held(job: Job) -> bool:
+        return not _problem_with(existing, key_of(*job)) and is_current(existing.get(*job))
+
+    jobs = [job for job in _jobs_of(wanted) if not is_held(job)]
     try:
         _require_writable(folder)
         results = list(track(compile_all(jobs, is_current, workers), len(jobs))) if jobs else []
         with editing(folder) as bundle:
-            removed = _remove_unusable(bundle)
             for job, result in zip(jobs, results, strict=True):
                 bundle.add(*job, result.binary)
-            records = {json.dumps(each.record(), sort_keys=True) for each in (*deployments_in(bundle), *wanted)}
+            wanted += deployments_in(bundle)  # another build may have added some meanwhile
+            records = {json.dumps(each.record(), sort_keys=True) for each in wanted}
             bundle.deployments = [json.loads(record) for record in sorted(records)]
+            outdated = bundle.entries.keys() - {key_of(*job) for job in _jobs_of(wanted)}
+            bundle.entries = {key: entry for key, entry in bundle.entries.items() if key not in outdated}
     except OSError as error:
         raise BundleError(f"The bundle {folder} cannot be written: {files.reason(error)}.") from None
-    return Built(len(jobs), sum(result.compiled for result in results), removed)
+    return Built(len(jobs), sum(result.compiled for result in results), len(outdated))
 
 
 def verify(folder: Path) -> Audit:
     """Every kernel is whole and today's, and none that its models need is missing."""
-    bundle = Store.open(folder)
+    bundle = _open(folder)
     deployments = deployments_in(bundle)
     problems = {key: problem for key in bundle.entries if (problem := _problem_with(bundle, key))}
     reported = {key.rpartition("/")[0] for key in problems}
@@ -90,14 +98,17 @@ def verify(folder: Path) -> Audit:
     return Audit(deployments, len(bundle.entries), size, distinct, list(problems.values()))
 
 
-def _lacking(bundle: Store, deployments: Sequence[Deployment], will_do: Callable[[Binary], bool]) -> list[Job]:
-    jobs = dict.fromkeys(Job(variant, each.gpu.arch) for each in deployments for variant in each.variants())
-    for job in list(jobs):
-        with suppress(BundleError):
-            bundle.check(key_of(*job))
-            if will_do(bundle.get(*job)):
-                del jobs[job]
-    return list(jobs)
+def _open(folder: Path) -> Store:
+    try:
+        return Store.open(folder)
+    except BundleError as error:
+        if not os.path.lexists(folder / MANIFEST):
+            raise
+        raise BundleError(f"{error} Copy the bundle again, or build its models into an empty folder.") from None
+
+
+def _jobs_of(deployments: Sequence[Deployment]) -> list[Job]:
+    return list(dict.fromkeys(Job(variant, each.gpu.arch) for each in deployments for variant in each.variants()))
 
 
 def _require_writable(folder: Path) -> None:
@@ -106,18 +117,11 @@ def _require_writable(folder: Path) -> None:
     tempfile.TemporaryFile(dir=nearest).close()
 
 
-def _remove_unusable(bundle: Store) -> int:
-    unusable = [key for key in bundle.entries if _problem_with(bundle, key)]
-    for key in unusable:
-        del bundle.entries[key]
-    return len(unusable)
-
-
 def _problem_with(bundle: Store, key: str) -> Miss | None:
     try:
         bundle.check(key)
     except BundleError as error:
-        entry = bundle.entries[key]
+        entry = bundle.entries.get(key)
         name = entry.get("variant", key) if isinstance(entry, dict) else key
         return Miss(f"{key.partition('/')[0]:.20} {name!s:.400}", str(error))
     return None

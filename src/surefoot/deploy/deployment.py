@@ -94,5 +94,7 @@ def _from_record(family: str, specs: list[Any], vocab: int, target: str) -> Depl
     checks.instance("family", family, str)
     checks.integer("the count of specs", len(specs), 1, _MOST_SPECS)
     typed = (spec | {name: _DTYPES[spec[name]] for name in ("dtype", "kv_dtype")} for spec in specs)
+    if not GPUS[target].capability:
+        raise KeyError(target)
     vocab = checks.integer("vocab", vocab, 1, 2**31 - 1)
     return Deployment(family, tuple(AttentionSpec(**spec) for spec in typed), vocab, GPUS[target])

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import platform
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -82,11 +83,10 @@ def examine(model: Model | None, limits: Limits, target: Gpu | None = None) -> R
         report.problems.append(str(error))
         return report
 
-    is_here = local is not None and target is None
+    if local is None and target is None and (stores or not settings.COMPILE.get()):
+        warnings.warn("PyTorch sees no GPU, so no kernel was run. --target names the GPU to check for.", stacklevel=2)
     for deployment in deployments:
-        report.coverage.append(_coverage(deployment, stores, driver[0] if is_here and driver else None))
-        if not is_here:  # or the operations show whether a gap matters
-            report.problems += _unfillable_gaps(deployment, stores)
+        _check_coverage(report, deployment, stores, driver[0] if driver and target is None else None)
     report.operations = _try_operations(_shapes(model, deployments), limits, device)
     report.problems += [f"{each.name}: {each.problem}" for each in report.operations if each.problem]
     report.stats = stats()
@@ -131,20 +131,17 @@ def _example(gpu: Gpu) -> Deployment:
     return Deployment("an example model", (_EXAMPLE_SPEC,), _EXAMPLE_VOCAB, gpu)
 
 
-def _coverage(deployment: Deployment, stores: Sequence[Store], driver: int | None) -> Coverage:
-    variants = deployment.variants()
-    binaries, misses = finder.search(stores, variants, deployment.gpu, driver)
+def _check_coverage(report: Report, deployment: Deployment, stores: Sequence[Store], driver: int | None) -> None:
+    """With a ``driver`` it is for this host, whose cache may fill a gap. Another host will not have that cache."""
+    gpu, variants = deployment.gpu, deployment.variants()
+    binaries, misses = finder.search(stores, variants, gpu, driver)
     gaps = finder.describe_misses(misses.values()) if stores else ""
-    return Coverage(deployment.describe(), len(variants), len(binaries), gaps)
-
-
-def _unfillable_gaps(deployment: Deployment, stores: Sequence[Store]) -> list[str]:
-    gpu, cache = deployment.gpu, open_cache(settings.CACHE_DIR.get())
-    misses = finder.search([*stores, cache], deployment.variants(), gpu).misses
-    if not misses or not (obstacle := finder.compiler_obstacle()):
-        return []
-    problem = f"{deployment.family} on {gpu.name} lacks {len(misses)} of its kernels, and {obstacle}."
-    return [f"{problem} {finder.how_to_build(gpu, stores)}"]
+    report.coverage.append(Coverage(deployment.describe(), len(variants), len(binaries), gaps))
+    if driver:
+        misses = finder.search([open_cache(settings.CACHE_DIR.get())], list(misses), gpu, driver).misses
+    if misses and (obstacle := finder.compiler_obstacle()):
+        problem = f"{deployment.family} on {gpu.name} lacks {len(misses)} of its kernels, and {obstacle}."
+        report.problems.append(f"{problem} {finder.how_to_build(gpu, stores)}")
 
 
 def _shapes(model: Model | None, deployments: Sequence[Deployment]) -> list[tuple[AttentionSpec, int]]:

@@ -71,13 +71,15 @@ def describe_misses(misses: Iterable[Miss]) -> str:
 
 
 def how_to_build(gpu: Gpu, stores: Sequence[Store]) -> str:
+    if not gpu.capability:
+        return "Only kernels for NVIDIA GPUs can be built ahead."
     target = target_of(gpu)
     if target is None:
         return (
             f"To keep them, run once with {settings.COMPILE.name}=on on this kind of GPU, and name a copy of the "
             f"cache's {KERNELS} folder in {settings.BUNDLE.name}."
         )
-    folder = shlex.quote(str(stores[0].folder)) if stores else "DIR"
+    folder = next((shlex.quote(str(store.folder)) for store in stores if store.deployments), "DIR")
     return (
         "Build them, on any Linux host with this release and Triton, giving the server's --tp, --dtype, --kv-dtype and "
         f"--page-size:\n  surefoot bundle build MODEL --target {target.name} --out {folder}"

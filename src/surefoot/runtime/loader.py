@@ -55,7 +55,7 @@ def _through_driver(variants: list[Variant], device: torch.device, gpu: Gpu) -> 
 
 def _through_triton(variants: list[Variant], device: torch.device, gpu: Gpu) -> list[Kernel]:
     if gpu is not INTERPRETER and (obstacle := finder.compiler_obstacle()):
-        raise BundleError(f"Only kernels for NVIDIA GPUs can be built ahead, this is {gpu.name}, and {obstacle}.")
+        raise BundleError(f"{gpu.name} needs the compiler, and {obstacle}. {finder.how_to_build(gpu, [])}")
 
     from surefoot.runtime.triton_launch import InterpretedKernel, TritonKernel
 

@@ -10,6 +10,7 @@ renamed into place, the manifest last: a reader needs no lock, and a killed writ
 import hashlib
 import json
 import os
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -48,8 +49,13 @@ class Store:
 
     @classmethod
     def open(cls, folder: Path) -> "Store":
-        if not os.path.isdir(folder):
-            raise BundleError(f"{folder} {'is a file, not a folder' if os.path.exists(folder) else 'does not exist'}.")
+        try:
+            if not stat.S_ISDIR(folder.stat().st_mode):
+                raise BundleError(f"{folder} is a file, not a folder.")
+        except FileNotFoundError:
+            raise BundleError(f"{folder} does not exist.") from None
+        except OSError as error:
+            raise BundleError(f"{folder} cannot be opened: {files.reason(error)}.") from None
         try:
             manifest = json.loads(files.read(folder / MANIFEST))
         except (OSError, ValueError, RecursionError) as error:
@@ -138,7 +144,7 @@ class Store:
 def editing(folder: Path, *, disposable: bool = False) -> Iterator[Store]:
     """One writer's changes, which all show at once at the end. A ``disposable`` manifest is replaced if damaged."""
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / "manifest.lock"):
+    with FileLock(folder / "manifest.lock", mode=0o666):  # it stays, and whoever may write the folder will need it
         try:
             store = Store.open(folder)
         except BundleError:
