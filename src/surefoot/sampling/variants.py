@@ -21,6 +21,7 @@ class _Shape(NamedTuple):
 
 _STREAMING = _Shape(tokens=2048, warps=4)
 _PER_ROW = _Shape(tokens=8192, warps=8)
+_REPORTING = _Shape(tokens=4096, warps=8)  # it stores a load's tokens one by one, which takes an address for each
 
 _FLOATS, _INTS, _LONGS = pointer(torch.float32), pointer(torch.int32), pointer(torch.int64)
 _FLOAT, _INT, _LONG = (
@@ -62,7 +63,7 @@ def sampling_variants(vocab: int, dtype: torch.dtype, gpu: Gpu) -> SamplingVaria
     logits = args.Logits(pointer(dtype), stride(), I32)
 
     def declare(module: str, function: str, shape: _Shape, *parameters: tuple[object, ...]) -> Variant:
-        held = blocks if shape is _PER_ROW else 0
+        held = 0 if shape is _STREAMING else blocks
         constants = args.Constants(BLOCK=block, BLOCKS=held, CHUNK=shape.tokens // block, PDL=gpu.has_pdl)
         return Variant(f"{_KERNELS}.{module}", function, (logits, *parameters), constants, shape.warps)
 
@@ -74,7 +75,7 @@ def sampling_variants(vocab: int, dtype: torch.dtype, gpu: Gpu) -> SamplingVaria
         declare("keep", "find_marks", _PER_ROW, *_FILTERS, _SCRATCH, _MARKS),
         declare("keep", "write_kept", _STREAMING, _FLOAT, _MARKS, args.Output(_FLOATS, stride())),
         declare("logprobs", "summarise_and_count", _STREAMING, _LONG, _SCRATCH),
-        declare("logprobs", "report", _PER_ROW, _LONG, _SCRATCH, _REPORTS),
+        declare("logprobs", "report", _REPORTING, _LONG, _SCRATCH, _REPORTS),
         declare("verify", "summarise_slots", _STREAMING, _CHAINS, _FLOAT, _SCRATCH),
         declare("verify", "judge", _PER_ROW, *drafted, *_FILTERS, _LONG, _LONG, _SCRATCH, _VERDICTS),
         Variant(f"{_KERNELS}.verify", "cut_chains", (_CHAINS, _DRAFTS, _VERDICTS), a_row_to_a_thread),
