@@ -58,7 +58,10 @@ def build(
         return binary.toolchain.get("triton") == version
 
     def is_held(job: Job) -> bool:
-        return not _problem_with(existing, key_of(*job)) and is_current(existing.get(*job))
+        try:
+            return is_current(existing.check(key_of(*job)))
+        except BundleError:
+            return False
 
     jobs = [job for job in _jobs_of(wanted) if not is_held(job)]
     try:
@@ -81,7 +84,13 @@ def verify(folder: Path) -> Audit:
     """Every kernel is whole and today's, and none that its models need is missing."""
     bundle = _open(folder)
     deployments = deployments_in(bundle)
-    problems = {key: problem for key in bundle.entries if (problem := _problem_with(bundle, key))}
+    problems, toolchains = {}, set()
+    for key, entry in bundle.entries.items():
+        try:
+            toolchains.add(tuple(bundle.check(key).toolchain.items()))
+        except BundleError as error:
+            name = entry.get("variant", key) if isinstance(entry, dict) else key
+            problems[key] = Miss(f"{key.partition('/')[0]:.20} {name!s:.400}", str(error))
     reported = {key.rpartition("/")[0] for key in problems}
     for deployment in deployments:
         for variant, miss in search([bundle], deployment.variants(), deployment.gpu).misses.items():
@@ -91,8 +100,7 @@ def verify(folder: Path) -> Audit:
     if not bundle.entries and not problems:
         raise BundleError(f"{folder} holds no kernels.")
 
-    toolchains = [bundle.read(key).toolchain for key in bundle.entries if key not in problems]
-    distinct = [dict(each) for each in sorted({tuple(toolchain.items()) for toolchain in toolchains})]
+    distinct = [dict(toolchain) for toolchain in sorted(toolchains)]
     names = {MANIFEST, *bundle.file_names()}
     size = sum(path.stat().st_size for path in folder.iterdir() if path.name in names and path.is_file())
     return Audit(deployments, len(bundle.entries), size, distinct, list(problems.values()))
@@ -115,13 +123,3 @@ def _require_writable(folder: Path) -> None:
     """Before the compiling, and without creating the folder."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     tempfile.TemporaryFile(dir=nearest).close()
-
-
-def _problem_with(bundle: Store, key: str) -> Miss | None:
-    try:
-        bundle.check(key)
-    except BundleError as error:
-        entry = bundle.entries.get(key)
-        name = entry.get("variant", key) if isinstance(entry, dict) else key
-        return Miss(f"{key.partition('/')[0]:.20} {name!s:.400}", str(error))
-    return None

@@ -27,7 +27,7 @@ FORMAT = "surefoot-kernels"
 VERSION = 1  # covers the manifest's fields and the way arguments are passed at launch
 MANIFEST = "manifest.json"
 
-STALE = "holds a stale copy, built from other source"
+_STALE = "holds a stale copy, built from other source"
 _SEALED = ("sha256", "symbol", "warps", "shared_bytes")
 
 
@@ -75,31 +75,17 @@ class Store:
         key = key_of(variant, arch)
         if key not in self.entries:
             raise BundleError(f"{self.folder} {self._why_absent(variant, arch)}.")
-        binary = self.read(key)
+        binary = self._read(key)
         if problem := too_new(binary, driver):
             raise BundleError(f"{self.folder} holds a copy {problem}.")
         return binary
 
-    def read(self, key: str) -> Binary:
-        try:
-            entry = self.entries[key]
-            if entry["seal"] != _seal(key, entry):
-                raise ValueError("its entry in the manifest was altered")
-            image = files.read(self._path_of(entry))
-            if hashlib.sha256(image).hexdigest() != entry["sha256"]:
-                raise ValueError("its file does not match its checksum")
-            toolchain = {tool: str(version) for tool, version in entry["toolchain"].items()}
-            return Binary(image, str(entry["symbol"]), int(entry["warps"]), int(entry["shared_bytes"]), toolchain)
-        except (KeyError, TypeError, AttributeError, OverflowError):
-            raise BundleError(f"{self.folder} holds a damaged copy: its entry in the manifest is malformed.") from None
-        except (OSError, ValueError) as error:
-            raise BundleError(f"{self.folder} holds a damaged copy: {files.reason(error)}.") from None
-
-    def check(self, key: str) -> None:
-        """Raise a BundleError unless this release could run the entry."""
-        self.read(key)
+    def check(self, key: str) -> Binary:
+        """The entry's kernel, or a BundleError if this release could not run it."""
+        binary = self._read(key)
         if key.rpartition("/")[2] != source_hash(str(self.entries[key].get("module"))):
-            raise BundleError(f"{self.folder} {STALE}.")
+            raise BundleError(f"{self.folder} {_STALE}.")
+        return binary
 
     def add(self, variant: Variant, arch: str, binary: Binary) -> None:
         """Only inside `editing`."""
@@ -121,6 +107,21 @@ class Store:
         names = (entry.get("file") for entry in self.entries.values() if isinstance(entry, dict))
         return {name for name in names if isinstance(name, str)}
 
+    def _read(self, key: str) -> Binary:
+        try:
+            entry = self.entries[key]
+            if entry["seal"] != _seal(key, entry):
+                raise ValueError("its entry in the manifest was altered")
+            image = files.read(self._path_of(entry))
+            if hashlib.sha256(image).hexdigest() != entry["sha256"]:
+                raise ValueError("its file does not match its checksum")
+            toolchain = {tool: str(version) for tool, version in entry["toolchain"].items()}
+            return Binary(image, str(entry["symbol"]), int(entry["warps"]), int(entry["shared_bytes"]), toolchain)
+        except (KeyError, TypeError, AttributeError, OverflowError):
+            raise BundleError(f"{self.folder} holds a damaged copy: its entry in the manifest is malformed.") from None
+        except (OSError, ValueError) as error:
+            raise BundleError(f"{self.folder} holds a damaged copy: {files.reason(error)}.") from None
+
     def _path_of(self, entry: dict[str, Any]) -> Path:
         """A link may lead only where the manifest's own does, as in a Hugging Face snapshot or a Kubernetes volume."""
         path: Path = self.folder / entry["file"]
@@ -133,7 +134,7 @@ class Store:
         digest = f"/{variant.digest()}/"
         built_for = {key.partition("/")[0][:20] for key in self.entries if digest in key}
         if arch in built_for:
-            return STALE
+            return _STALE
         archs = built_for or {key.partition("/")[0][:20] for key in self.entries}
         if archs and arch not in archs:
             return f"{'holds it' if built_for else 'was built'} for {', '.join(sorted(archs)[:10])} only"
