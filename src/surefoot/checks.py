@@ -26,7 +26,7 @@ def tensor(
     """Require a tensor. In ``shape``, a string names a dimension that may have any size."""
     if not isinstance(value, torch.Tensor):
         raise InputError(f"{name} is a {type(value).__name__}; it must be a torch.Tensor.")
-    if not _fits(value.shape, shape):
+    if (found := value.shape) != shape and not _fits(found, shape):
         raise InputError(f"{name} has shape {list(value.shape)}; it must be [{', '.join(map(str, shape))}].")
     if value.dtype not in dtypes:
         raise InputError(f"{name} is {dtype_name(value.dtype)}; convert it to {_either(dtypes)}.")

@@ -55,6 +55,25 @@ def test_draws_follow_the_distribution(backend, kind, parameters):
     check_fit(draw(row, draws_for(backend, 10_000), backend, **parameters), row, **parameters)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "parameters"),
+    [
+        ("zipf", {"top_k": 50, "top_p": 0.95}),
+        ("sorted", {"top_k": 50, "temperature": 1.5}),
+        ("zipf", {"top_p": 0.97}),
+        ("zipf", {"top_p": 0.9, "min_p": 0.01, "temperature": 2.0}),
+        ("flat", {"top_p": 0.001}),
+        ("flat", {"top_k": 4000, "top_p": 0.5}),
+        ("tied", {"top_k": 100}),
+    ],
+    ids=str,
+)
+def test_draws_from_a_whole_vocabulary(kind, parameters):
+    row = make_row(kind, 151_936)
+    check_fit(draw(row, 100_000, "triton", **parameters), row, **parameters)
+
+
 def test_draws_with_a_large_k(backend):
     # A row of few distinct values costs the interpreter least.
     row, top_k = (make_row("zipf", 20_000), 5000) if HAS_GPU else (make_row("tied", 1200).clamp(0, 1), 1000)

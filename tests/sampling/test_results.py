@@ -82,6 +82,42 @@ def test_large_vocabularies(backend, vocab):
         check_row(make_row("flat", vocab), backend, top_p=0.9)
 
 
+@pytest.mark.parametrize(
+    ("kind", "filters"),
+    [
+        ("flat", {"top_k": 5000}),  # too many for the shortlist, until passes have closed in
+        ("flat", {"top_p": 0.5}),
+        ("masked with the lowest float", {"top_k": 5000, "temperature": 9.0}),
+        ("equal", {"top_k": 5000, "top_p": 0.5}),  # too many even then
+        ("tied", {"top_k": 9000, "top_p": 0.9, "temperature": 9.0}),
+        ("tied", {"top_k": 10}),  # few of the blocks with equal maxima are needed
+        ("flat", {"top_p": 0.002}),  # the maxima alone refute most draws
+        ("sorted", {"top_k": 100, "temperature": 2.0}),  # the maxima are a poor floor
+    ],
+    ids=str,
+)
+def test_hard_rows(backend, kind, filters):
+    check_row(make_row(kind, 20_000), backend, draws=256 if HAS_GPU else 2, **filters)
+
+
+@pytest.mark.parametrize("top_k", [1, 2, 3, 4, 5])
+def test_a_draw_is_not_let_through_past_better_tokens_that_its_block_s_maximum_hides(backend, top_k):
+    row = floats([-INF] * 300)
+    row[[3, 4, 5, 6, 200, 201]] = floats([0.1, 0, 0, 0, 0, 0])
+    check_row(row, backend, draws=256 if HAS_GPU else 12, top_k=top_k)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("vocab", [50_257, 151_936])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_hard_row_draws_the_same_however_many_programs_share_it(kind, vocab):
+    logits, at = make_row(kind, vocab).expand(1200, -1), torch.arange(1200, device=DEVICE)
+    for filters in ({"top_p": 0.9}, {"top_p": 0.05}, {"top_k": 300}, {"top_k": 4000, "top_p": 0.8}):
+        alone = sf.sample(logits, seeds=1, positions=at, **filters)
+        for rows in (1, 16, 100, 200):
+            assert torch.equal(sf.sample(logits[:rows], seeds=1, positions=at[:rows], **filters), alone[:rows])
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("kind", ["zipf", "nan", "inf"])
 def test_half_precision_logits(backend, dtype, kind):
@@ -174,6 +210,7 @@ def test_unseeded_draws_follow_the_generator_or_the_global_seed(backend):
         return sf.sample(logits, backend=backend, **arguments).tolist()
 
     assert draw(1) == draw(1) != draw()
+    assert len({*draw(1), *draw()}) > 4  # rows and calls each have their own
     assert draw(1, generator=torch.Generator(DEVICE).manual_seed(9)) == draw(
         2, generator=torch.Generator(DEVICE).manual_seed(9)
     )

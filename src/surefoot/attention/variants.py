@@ -61,7 +61,9 @@ def merge_variant(head_dim: int, dtype: torch.dtype, gpu: Gpu) -> Variant:
 def _plan(gpu: Gpu) -> Variant:
     requests = args.Requests(_INTS, _INTS, _INTS, I32, I32, I32, I32, I32)
     parameters = (requests, _VISIBILITY, _WORK, _RECIPE, _RECIPE)
-    return Variant(f"{_KERNELS}.plan", "plan", parameters, args.PlanConstants(BLOCK=256, PDL=gpu.has_pdl), warps=8)
+    constants = args.PlanConstants(BLOCK=256, PDL=gpu.has_pdl)
+    # With no figure for the registers, ptxas spills some to make room for more programs. There are only two.
+    return Variant(f"{_KERNELS}.plan", "plan", parameters, constants, warps=8, registers=128)
 
 
 def _attend(spec: AttentionSpec, tiling: Tiling, tilings: Tilings, gpu: Gpu) -> Variant:

@@ -46,17 +46,17 @@ def wall_times(
     reset: Callable[[], None],
     wait: Callable[[], None],
 ) -> dict[str, float]:
-    """Median times from the start of one call, on an idle device, until ``wait`` has seen it end."""
+    """Median times for a call to each layer in turn, from an idle device until ``wait`` has seen the last end."""
     samples: dict[str, list[float]] = {name: [] for name in runs}
     for name in _turns(list(runs), repeats):
         reset()
         wait()
+        start = time.perf_counter()
         for layer in range(layers):
-            start = time.perf_counter()
             runs[name](layer)
-            wait()
-            samples[name].append((time.perf_counter() - start) * 1e6)
-    return {name: statistics.median(times[_WARM_UP_REPLAYS * layers :]) for name, times in samples.items()}
+        wait()
+        samples[name].append((time.perf_counter() - start) * 1e6 / layers)
+    return {name: statistics.median(times[_WARM_UP_REPLAYS:]) for name, times in samples.items()}
 
 
 def _turns(names: list[str], repeats: int) -> Iterator[str]:

@@ -12,12 +12,13 @@ import torch
 
 from surefoot.errors import BundleError, SurefootError
 from surefoot.runtime.store import Binary
-from surefoot.runtime.variant import Grid, Variant
+from surefoot.runtime.variant import Grid, Type, Variant
 
 _CODES = {"i32": "i", "i64": "q", "fp32": "f"}  # anything else is a pointer
 _SCRATCH_POINTERS = 2
+_ZERO_BYTES = 8
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # of CUfunction_attribute
-_PROGRAMMATIC_STREAM_SERIALIZATION = 6  # of CUlaunchAttributeID
+_CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6  # of CUlaunchAttributeID
 _UNSIGNED_TYPES = {1: 0, 2: 1}  # of CUtensorMapDataType, by size
 _SWIZZLES = {32: 1, 64: 2, 128: 3}  # of CUtensorMapSwizzle, by width
 _NOT_INTERLEAVED = _FILL_WITH_ZEROS = 0
@@ -37,43 +38,65 @@ class _LaunchConfig(ctypes.Structure):
     )
 
 
-class CudaKernel:
-    """One cubin in one device's primary context. Safe to launch from any thread."""
+class _Launch:
+    """One function's launch, built once over a buffer of arguments. Its owner refills that, and holds the lock."""
+
+    def __init__(self, kernel: "CudaKernel", buffer: ctypes.Array[ctypes.c_char]) -> None:
+        constants, threads = kernel.variant.constants, 32 * kernel.binary.warps
+        # A launch takes none of these, the first, or both: a GPU with clusters has PDL.
+        attributes = (_LaunchAttribute * 2)((_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)), (_CLUSTER_DIMENSION, (1, 1, 1)))
+        self._cluster = attributes[1].value if getattr(constants, "CLUSTERS", False) else None
+        self._config = _LaunchConfig(
+            1, 1, 1, threads, 1, 1, kernel.binary.shared_bytes, None, attributes, constants.PDL
+        )
+        self.aim: tuple[Grid, int] | None = None
+
+        offsets, start = _offsets(kernel.variant, zero=len(buffer) - _ZERO_BYTES), ctypes.addressof(buffer)
+        table = (ctypes.c_void_p * len(offsets))(*(start + offset for offset in offsets))
+        self.run = functools.partial(
+            _driver().cuLaunchKernelEx, ctypes.byref(self._config), kernel.function, table, None
+        )
+
+    def aim_at(self, grid: Grid, stream: int) -> None:
+        self.aim, config = (grid, stream), self._config
+        config.grid_x, config.grid_y, config.stream = *grid, stream
+        if self._cluster is not None:
+            self._cluster[1], config.attribute_count = grid[1], 1 + (grid[1] > 1)
+
+
+class _Launcher:
+    """What launching needs of a device, with each look-up done ahead. Safe to use from any thread."""
+
+    def __init__(self, variant: Variant, device: int) -> None:
+        layout = struct.Struct("".join(map(_code, variant.types)) + "0q")
+        self._pack, self._buffer = layout.pack_into, ctypes.create_string_buffer(layout.size + _ZERO_BYTES)
+        self._name, self._device, self._context = variant.function, device, _primary_context(device)
+        self._current, self._handle = ctypes.c_void_p(), self._context.value
+        self._read_current = functools.partial(_driver().cuCtxGetCurrent, ctypes.byref(self._current))
+        self._stream_of, self._lock = torch._C._cuda_getCurrentRawStream, threading.Lock()
+
+    def _run_in_context(self, *launches: _Launch) -> int:
+        """For when another device is current, or this thread has not used CUDA yet."""
+        with _entered(self._context):
+            return next(filter(None, (launch.run() for launch in launches)), 0)
+
+
+class CudaKernel(_Launcher):
+    """One cubin in one device's primary context."""
 
     def __init__(self, variant: Variant, binary: Binary, device: int) -> None:
-        self._name, self._device = variant.function, device
-        self._driver, self._context = _driver(), _primary_context(device)
-        self._function = self._load(variant, binary)
-
-        # The driver takes a table of pointers to the arguments. It is built once, over a buffer that a launch refills.
-        layout, offsets = _lay_out(variant)
-        self._pack = struct.Struct(layout).pack_into
-        self._buffer = ctypes.create_string_buffer(max(offsets) + 8)
-        self._table = (ctypes.c_void_p * len(offsets))(*(ctypes.addressof(self._buffer) + at for at in offsets))
-
-        overlap = ctypes.pointer(_LaunchAttribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)))
-        self._config = _LaunchConfig(
-            1, 1, 1, 32 * binary.warps, 1, 1, binary.shared_bytes, None, overlap, int(variant.constants.PDL)
-        )
-        self._current = ctypes.c_void_p()
-        self._get_context, self._current_address = self._driver.cuCtxGetCurrent, ctypes.byref(self._current)
-        self._context_handle = self._context.value
-        launch = self._driver.cuLaunchKernelEx
-        self._launch = functools.partial(launch, ctypes.byref(self._config), self._function, self._table, None)
-        self._lock = threading.Lock()
+        super().__init__(variant, device)
+        self.variant, self.binary, self.function = variant, binary, self._load(variant, binary)
+        self._launch = _Launch(self, self._buffer)
 
     def __call__(self, grid: Grid, *arguments: tuple[Any, ...]) -> None:
-        config = self._config
+        launch, stream = self._launch, self._stream_of(self._device)
         with self._lock:
             self._pack(self._buffer, 0, *sum(arguments, ()))
-            config.grid_x, config.grid_y = grid
-            config.stream = torch._C._cuda_getCurrentRawStream(self._device)
-            self._get_context(self._current_address)
-            if self._current.value == self._context_handle:
-                status = self._launch()
-            else:  # another device is current, or this thread has not used CUDA yet
-                with _entered(self._context):
-                    status = self._launch()
+            if launch.aim != (grid, stream):
+                launch.aim_at(grid, stream)
+            self._read_current()
+            status = launch.run() if self._current.value == self._handle else self._run_in_context(launch)
         if status:
             _check(status, f"Launching {self._name}")
 
@@ -81,26 +104,51 @@ class CudaKernel:
         module, function = ctypes.c_void_p(), ctypes.c_void_p()
         with _entered(self._context):
             status = (
-                self._driver.cuModuleLoadData(ctypes.byref(module), binary.image)
-                or self._driver.cuModuleGetFunction(ctypes.byref(function), module, binary.symbol.encode())
-                or self._driver.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes)
+                _driver().cuModuleLoadData(ctypes.byref(module), binary.image)
+                or _driver().cuModuleGetFunction(ctypes.byref(function), module, binary.symbol.encode())
+                or _driver().cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes)
             )
         _check(status, f"Loading {variant.describe()}, built with {binary.toolchain},", BundleError)
         return function
 
 
-def _lay_out(variant: Variant) -> tuple[str, list[int]]:
-    """The arguments' `struct` format, and the offset of each parameter of the cubin.
+class CudaPair(_Launcher):
+    """A `Pair` whose launches read one buffer."""
+
+    def __init__(self, first: CudaKernel, second: CudaKernel, device: int) -> None:
+        super().__init__(second.variant, device)
+        self._launches = _Launch(first, self._buffer), _Launch(second, self._buffer)
+
+    def __call__(self, first_grid: Grid, second_grid: Grid, *values: Any) -> None:
+        (first, second), stream = self._launches, self._stream_of(self._device)
+        with self._lock:
+            self._pack(self._buffer, 0, *values)
+            if first.aim != (first_grid, stream) or second.aim != (second_grid, stream):
+                first.aim_at(first_grid, stream)
+                second.aim_at(second_grid, stream)
+            self._read_current()
+            is_current = self._current.value == self._handle
+            status = first.run() or second.run() if is_current else self._run_in_context(first, second)
+        if status:
+            _check(status, f"Launching {self._name}")
+
+
+def _code(kind: Type) -> str:
+    """For `struct`."""
+    return "128s" if kind.map_rank else _CODES.get(kind.name, "P")
+
+
+def _offsets(variant: Variant, zero: int) -> list[int]:
+    """Of each parameter of the cubin, in the buffer of arguments.
 
     Triton follows a tensor map with its shape and strides, and ends with two scratch pointers. Our kernels use none of
     those, so they all point at a zero past the arguments.
     """
-    codes = ["128s" if kind.map_rank else _CODES.get(kind.name, "P") for kind in variant.types]
-    zero, offsets = struct.calcsize("".join(codes) + "0q"), []
-    for index, kind in enumerate(variant.types):
-        offsets += [struct.calcsize("".join(codes[: index + 1])) - struct.calcsize(codes[index])]
-        offsets += [zero] * 2 * kind.map_rank
-    return "".join(codes), offsets + [zero] * _SCRATCH_POINTERS
+    codes, offsets = "", []
+    for kind in variant.types:
+        codes += _code(kind)
+        offsets += [struct.calcsize(codes) - struct.calcsize(_code(kind))] + [zero] * 2 * kind.map_rank
+    return offsets + [zero] * _SCRATCH_POINTERS
 
 
 def encode_tensor_map(

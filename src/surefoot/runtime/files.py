@@ -5,10 +5,9 @@ import stat
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-
-from filelock import FileLock
+from typing import Any
 
 MAX_BYTES = 32 << 20
 _PAUSES = (0.01, 0.1)  # seconds before each further try
@@ -33,12 +32,18 @@ def write(path: Path, content: bytes) -> None:
     return _write_once(path, content)
 
 
+def lock(path: Path, **options: Any) -> AbstractContextManager[object]:
+    from filelock import FileLock  # only for writers: importing some releases writes in the temporary folder
+
+    return FileLock(path, **options)
+
+
 @contextmanager
 def locked_if_possible(path: Path) -> Iterator[None]:
     """For work that is only repeated where the file system has no locks."""
     with ExitStack() as held:
         with suppress(OSError, NotImplementedError):
-            held.enter_context(FileLock(path))
+            held.enter_context(lock(path))
         yield
 
 

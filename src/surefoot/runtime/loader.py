@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -9,8 +10,8 @@ from surefoot.devices import INTERPRETER, Gpu, gpu_of
 from surefoot.errors import BundleError
 from surefoot.runtime import finder
 from surefoot.runtime.cache import writable_cache_dir
-from surefoot.runtime.cuda_launch import CudaKernel, driver_version
-from surefoot.runtime.variant import Kernel, Variant
+from surefoot.runtime.cuda_launch import CudaKernel, CudaPair, driver_version
+from surefoot.runtime.variant import Grid, Kernel, Pair, Variant
 
 _kernels: dict[tuple[Variant, torch.device], Kernel] = {}
 _counts = {"loaded": 0, "compiled": 0, "trials": 0}
@@ -37,6 +38,18 @@ def load(variants: Sequence[Variant], device: torch.device) -> list[Kernel]:
             _kernels.update(((variant, device), kernel) for variant, kernel in zip(missing, kernels, strict=True))
             _counts["loaded"] += len(missing)
     return [_kernels[variant, device] for variant in variants]
+
+
+def load_pair(first: Variant, second: Variant, device: torch.device) -> Pair:
+    one, other = load([first, second], device)
+    if isinstance(one, CudaKernel) and isinstance(other, CudaKernel):
+        return CudaPair(one, other, device.index)
+
+    def launch(first_grid: Grid, second_grid: Grid, *values: Any) -> None:
+        one(first_grid, values[: len(first.types)])
+        other(second_grid, values)
+
+    return launch
 
 
 def _through_driver(variants: list[Variant], device: torch.device, gpu: Gpu) -> list[Kernel]:

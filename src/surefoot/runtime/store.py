@@ -17,8 +17,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from filelock import FileLock
-
 from surefoot.errors import BundleError
 from surefoot.runtime import files
 from surefoot.runtime.variant import Variant, source_hash
@@ -145,7 +143,7 @@ class Store:
 def editing(folder: Path, *, disposable: bool = False) -> Iterator[Store]:
     """One writer's changes, which all show at once at the end. A ``disposable`` manifest is replaced if damaged."""
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / "manifest.lock", mode=0o666):  # it stays, and whoever may write the folder will need it
+    with files.lock(folder / "manifest.lock", mode=0o666):  # it stays, and whoever may write the folder will need it
         try:
             store = Store.open(folder)
         except BundleError:

@@ -65,6 +65,12 @@ class Kernel(Protocol):
     def __call__(self, grid: Grid, *arguments: tuple[Any, ...]) -> None: ...
 
 
+class Pair(Protocol):
+    """Two kernels in turn, for little more host time than one. The first's parameters begin the second's."""
+
+    def __call__(self, first_grid: Grid, second_grid: Grid, *values: Any) -> None: ...
+
+
 @dataclass(frozen=True)
 class Variant:
     module: str

@@ -6,23 +6,23 @@ import torch
 from torch import Tensor
 
 from surefoot.sampling.backends import Backend, backend_for, choose_backend
-from surefoot.sampling.parameters import Drafts, Filters, Stream
+from surefoot.sampling.parameters import Drafts, Parameters
 from surefoot.sampling.results import Logprobs, Verified, empty_logprobs, empty_verified
 
-_DTYPES = (torch.float32, torch.int32, torch.float32, torch.float32, torch.int64, torch.int64)  # Filters, then Stream
+_DTYPES = (torch.float32, torch.int32, torch.float32, torch.float32, torch.int64, torch.int64)  # of `Parameters`
 
 
-def sample(logits: Tensor, filters: Filters, stream: Stream, backend: str) -> Tensor:
+def sample(logits: Tensor, parameters: Parameters, backend: str) -> Tensor:
     if not torch.compiler.is_compiling():
-        return _sample(logits, filters, stream, backend)
-    tokens: Tensor = _sample_operator(logits, _as_tensors(logits, *filters, *stream), backend)
+        return _sample(logits, parameters, backend)
+    tokens: Tensor = _sample_operator(logits, _as_tensors(logits, parameters), backend)
     return tokens
 
 
-def filter_logits(logits: Tensor, filters: Filters, backend: str) -> Tensor:
+def filter_logits(logits: Tensor, parameters: Parameters, backend: str) -> Tensor:
     if not torch.compiler.is_compiling():
-        return _filter(logits, filters, backend)
-    kept: Tensor = _filter_operator(logits, _as_tensors(logits, *filters), backend)
+        return _filter(logits, parameters, backend)
+    kept: Tensor = _filter_operator(logits, _as_tensors(logits, parameters), backend)
     return kept
 
 
@@ -30,23 +30,23 @@ def logprobs(logits: Tensor, tokens: Tensor, top: int, backend: str) -> Logprobs
     return Logprobs(*(_logprobs_operator if torch.compiler.is_compiling() else _logprobs)(logits, tokens, top, backend))
 
 
-def verify(logits: Tensor, drafts: Drafts, filters: Filters, stream: Stream, backend: str) -> Verified:
+def verify(logits: Tensor, drafts: Drafts, parameters: Parameters, backend: str) -> Verified:
     if not torch.compiler.is_compiling():
-        return _verify(logits, drafts, filters, stream, backend)
-    return Verified(*_verify_operator(logits, *drafts, _as_tensors(logits, *filters, *stream), backend))
+        return _verify(logits, drafts, parameters, backend)
+    return Verified(*_verify_operator(logits, *drafts, _as_tensors(logits, parameters), backend))
 
 
-def _sample(logits: Tensor, filters: Filters, stream: Stream, backend: str) -> Tensor:
+def _sample(logits: Tensor, parameters: Parameters, backend: str) -> Tensor:
     out, (implementation, scratch) = _empty_tokens(logits), _prepare(logits, backend)
     if out.numel():
-        implementation.sample(logits, filters, stream, scratch, out)
+        implementation.sample(logits, parameters, scratch, out)
     return out
 
 
-def _filter(logits: Tensor, filters: Filters, backend: str) -> Tensor:
+def _filter(logits: Tensor, parameters: Parameters, backend: str) -> Tensor:
     out, (implementation, scratch) = _empty_kept(logits), _prepare(logits, backend)
     if out.numel():
-        implementation.filter(logits, filters, scratch, out)
+        implementation.filter(logits, parameters, scratch, out)
     return out
 
 
@@ -57,10 +57,10 @@ def _logprobs(logits: Tensor, tokens: Tensor, top: int, backend: str) -> tuple[T
     return out
 
 
-def _verify(logits: Tensor, drafts: Drafts, filters: Filters, stream: Stream, backend: str) -> Verified:
+def _verify(logits: Tensor, drafts: Drafts, parameters: Parameters, backend: str) -> Verified:
     out, (implementation, scratch) = empty_verified(logits), _prepare(logits, backend)
     if len(logits):
-        implementation.verify(logits, drafts, filters, stream, scratch, out)
+        implementation.verify(logits, drafts, parameters, scratch, out)
     return out
 
 
@@ -78,29 +78,29 @@ def _empty_kept(logits: Tensor, *_: object) -> Tensor:
     return logits.new_empty(logits.shape, dtype=torch.float32)
 
 
-def _as_tensors(logits: Tensor, *values: float | Tensor) -> list[Tensor]:
+def _as_tensors(logits: Tensor, values: Parameters) -> list[Tensor]:
     """An operator's argument cannot be a number at one call and a tensor at the next."""
     return [
-        value if isinstance(value, Tensor) else logits.new_full(logits.shape[:1], value, dtype=dtype)
+        value.detach() if isinstance(value, Tensor) else logits.new_full(logits.shape[:1], value, dtype=dtype)
         for value, dtype in zip(values, _DTYPES, strict=False)
     ]
 
 
 @torch.library.custom_op("surefoot::sample", mutates_args=())
 def _sample_operator(logits: Tensor, parameters: list[Tensor], backend: str) -> Tensor:
-    return _sample(logits, Filters(*parameters[:4]), Stream(*parameters[4:]), backend)
+    return _sample(logits, parameters, backend)
 
 
 @torch.library.custom_op("surefoot::filter_logits", mutates_args=())
 def _filter_operator(logits: Tensor, parameters: list[Tensor], backend: str) -> Tensor:
-    return _filter(logits, Filters(*parameters), backend)
+    return _filter(logits, parameters, backend)
 
 
 @torch.library.custom_op("surefoot::verify_draft", mutates_args=())
 def _verify_operator(
     logits: Tensor, tokens: Tensor, probs: Tensor | None, parameters: list[Tensor], backend: str
 ) -> tuple[Tensor, Tensor]:
-    return _verify(logits, Drafts(tokens, probs), Filters(*parameters[:4]), Stream(*parameters[4:]), backend)
+    return _verify(logits, Drafts(tokens, probs), parameters, backend)
 
 
 _logprobs_operator = torch.library.custom_op("surefoot::logprobs", _logprobs, mutates_args=())

@@ -1,7 +1,9 @@
 """Checks the per-row parameters and brings them to the types that the backends take."""
 
 import math
-from typing import NamedTuple
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +13,8 @@ from surefoot.errors import InputError
 
 _REALS = (*checks.FLOATS, torch.float64, *checks.INTEGERS)
 _INT32_MAX = 2**31 - 1
+_PHILOX_OUTPUTS = 4  # PyTorch's offsets are multiples of it
+_reserving = threading.Lock()
 
 _Rows = tuple[tuple[int], torch.device]  # the shape and device of a per-row tensor
 
@@ -24,11 +28,19 @@ class Filters(NamedTuple):
     min_p: float | Tensor
 
 
+class Consecutive(int):
+    """The first row's seed. Each row's is one more than the last."""
+
+
 class Stream(NamedTuple):
     """What a row's random numbers depend on. Tensors are int64."""
 
     seeds: int | Tensor
     positions: int | Tensor
+
+
+#: The fields of `Filters`, then those of `Stream` if the call draws. A list: named tuples take longer to build.
+Parameters = list[Any]
 
 
 class Drafts(NamedTuple):
@@ -47,7 +59,7 @@ def logits_for(
     if not logits.shape[-1]:
         raise InputError(f"{name} has shape {list(logits.shape)}; the vocabulary must have at least one token.")
     logits = logits.detach() if logits.requires_grad else logits
-    return logits if logits.stride(-1) == 1 else logits.contiguous()
+    return logits if logits.stride()[-1] == 1 else logits.contiguous()
 
 
 def drafts_for(logits: Tensor, tokens: Tensor, probs: Tensor | None) -> Drafts:
@@ -61,71 +73,86 @@ def drafts_for(logits: Tensor, tokens: Tensor, probs: Tensor | None) -> Drafts:
     return Drafts(tokens.long(), probs)
 
 
-def filters_for(
-    logits: Tensor, temperature: float | Tensor, top_k: int | Tensor, top_p: float | Tensor, min_p: float | Tensor
-) -> Filters:
-    rows = (logits.shape[0],), logits.device
-    return Filters(
-        _real("temperature", temperature, math.inf, rows),
-        _top_k(top_k, rows),
-        _real("top_p", top_p, 1, rows),
-        _real("min_p", min_p, 1, rows),
-    )
+def parameters_for(logits: Tensor, *values: Any) -> Parameters:
+    """What a server passes at every step goes through with no further call: there is 25 µs for a whole `sample`."""
+    shape, device, checked = (logits.shape[0],), logits.device, []
+    for value, (name, dtype, number, most, convert) in zip(values, _KINDS):  # noqa: B905  a keyword is slow
+        if isinstance(value, Tensor):
+            if value.dtype != dtype or value.shape != shape or value.device != device:
+                value = convert(name, value, (shape, device))
+        elif type(value) is not number or not 0 <= value <= most:
+            value = convert(name, value, (shape, device))
+        checked.append(value)
+    return checked
 
 
-def stream_for(
-    logits: Tensor,
-    seeds: int | Tensor | None,
-    positions: int | Tensor | None,
-    generator: torch.Generator | None,
-    room: Tensor | None = None,
-) -> Stream:
-    """Missing seeds are drawn by PyTorch, into ``room`` if given, which makes them fresh on each replay of a graph."""
-    count = logits.shape[0]
-    rows = (count,), logits.device
-    positions = 0 if positions is None else _counter("positions", positions, rows)
-    if seeds is not None:
-        return Stream(_counter("seeds", seeds, rows), positions)
+def fresh_seeds(logits: Tensor, generator: torch.Generator | None, room: Tensor | None = None) -> Consecutive | Tensor:
+    """For a call that gives none. If drawing them takes a launch, they go into ``room``."""
+    count, device = logits.shape[0], logits.device
     if generator is not None:
         checks.instance("generator", generator, torch.Generator)
-        if generator.device.type != logits.device.type:
-            raise InputError(f"generator is on {generator.device}; make one on {logits.device}, where the logits are.")
-    if torch.compiler.is_compiling() and generator is None:
-        return Stream(torch.randint(2**62, (count,), device=logits.device), positions)
-    fresh = logits.new_empty(count, dtype=torch.int64) if room is None else room[:count]
-    return Stream(fresh.random_(generator=generator), positions)
+        if generator.device.type != device.type:
+            raise InputError(f"generator is on {generator.device}; make one on {device}, where the logits are.")
+    if torch.compiler.is_compiling():
+        if generator is None:
+            return torch.randint(2**62, (count,), device=device)
+    elif logits.is_cuda and not torch.cuda.is_current_stream_capturing():
+        return _reserve(generator or torch.cuda.default_generators[device.index])
+    # In a graph PyTorch must draw them, so that each replay gets its own.
+    return (logits.new_empty(count, dtype=torch.int64) if room is None else room[:count]).random_(generator=generator)
 
 
-def _counter(name: str, value: int | Tensor, rows: _Rows) -> int | Tensor:
-    if not isinstance(value, Tensor):
-        return checks.integer(name, value, -(2**63), 2**63 - 1)
-    return value if _is_ready(value, torch.int64, rows) else _per_row(name, value, checks.INTEGERS, rows).long()
+def _reserve(generator: torch.Generator) -> Consecutive:
+    """A GPU's generator is a seed and a count, so the host can advance it, in a tenth of the time of a launch."""
+    with _reserving:
+        offset = generator.get_offset()
+        generator.set_offset(offset + _PHILOX_OUTPUTS)
+    return Consecutive(hash((generator.initial_seed(), offset)))
 
 
-def _real(name: str, value: float | Tensor, most: float, rows: _Rows) -> float | Tensor:
-    if not isinstance(value, Tensor):
-        return checks.number(name, value, 0, most)
-    return value if _is_ready(value, torch.float32, rows) else _per_row(name, value, _REALS, rows).float()
-
-
-def _top_k(value: int | Tensor, rows: _Rows) -> int | Tensor:
-    if not isinstance(value, Tensor):
-        return max(0, min(checks.integer("top_k", value, -(2**63), 2**63 - 1), _INT32_MAX))
-    if _is_ready(value, torch.int32, rows):
+def _counter(name: str, value: int | Tensor | None, rows: _Rows) -> int | Tensor:
+    if isinstance(value, Tensor):
+        return _per_row(name, value, checks.INTEGERS, rows).long()
+    if type(value) is Consecutive:
         return value
-    value = _per_row("top_k", value, _REALS, rows)
+    return 0 if value is None else checks.integer(name, value, -(2**63), 2**63 - 1)
+
+
+def _real(name: str, value: float | Tensor, rows: _Rows) -> float | Tensor:
+    if isinstance(value, Tensor):
+        return _per_row(name, value, _REALS, rows).float()
+    return checks.number(name, value, 0, math.inf if name == "temperature" else 1)
+
+
+def _top_k(name: str, value: int | Tensor, rows: _Rows) -> int | Tensor:
+    if not isinstance(value, Tensor):
+        return max(0, min(checks.integer(name, value, -(2**63), 2**63 - 1), _INT32_MAX))
+    value = _per_row(name, value, _REALS, rows)
     if value.is_floating_point():
         value = value.float().nan_to_num(0)
     return (value.clamp(0, 2**30) if value.itemsize >= 4 else value).int()
-
-
-def _is_ready(value: Tensor, dtype: torch.dtype, rows: _Rows) -> bool:
-    """As a server passes it at every step. Even a conversion that does nothing takes longer than this."""
-    return value.dtype == dtype and (value.shape, value.device) == rows and not value.requires_grad
 
 
 def _per_row(name: str, value: Tensor, dtypes: tuple[torch.dtype, ...], rows: _Rows) -> Tensor:
     shape, device = rows
     value = value.expand(shape) if value.ndim == 0 else value
     checks.tensor(name, value, shape, dtypes, device)
-    return value.detach()
+    return value
+
+
+class _Kind(NamedTuple):
+    name: str
+    dtype: torch.dtype  # of a tensor that needs no converting
+    number: type  # likewise, of a number from 0 to `most`
+    most: float
+    convert: Callable[[str, Any, _Rows], Any]  # checks and converts any other value
+
+
+_KINDS = (
+    _Kind("temperature", torch.float32, float, 1e30, _real),
+    _Kind("top_k", torch.int32, int, _INT32_MAX, _top_k),
+    _Kind("top_p", torch.float32, float, 1.0, _real),
+    _Kind("min_p", torch.float32, float, 1.0, _real),
+    _Kind("seeds", torch.int64, int, 2**63 - 1, _counter),
+    _Kind("positions", torch.int64, int, 2**63 - 1, _counter),
+)

@@ -9,7 +9,7 @@ from surefoot.errors import InputError
 from surefoot.runtime.finder import check_start_up
 from surefoot.sampling import operators
 from surefoot.sampling.backends import backend_for, choose_backend
-from surefoot.sampling.parameters import drafts_for, filters_for, logits_for, stream_for
+from surefoot.sampling.parameters import drafts_for, fresh_seeds, logits_for, parameters_for
 from surefoot.sampling.results import Logprobs, Verified
 
 
@@ -32,8 +32,8 @@ def sample(
     seed and position; without, it follows ``generator`` or `torch.manual_seed`.
     """
     logits = logits_for("logits", logits)
-    filters = filters_for(logits, temperature, top_k, top_p, min_p)
-    return operators.sample(logits, filters, stream_for(logits, seeds, positions, generator), backend)
+    seeds = fresh_seeds(logits, generator) if seeds is None else seeds
+    return operators.sample(logits, parameters_for(logits, temperature, top_k, top_p, min_p, seeds, positions), backend)
 
 
 def filter_logits(
@@ -50,7 +50,7 @@ def filter_logits(
     A greedy row keeps its best token, unscaled.
     """
     logits = logits_for("logits", logits)
-    return operators.filter_logits(logits, filters_for(logits, temperature, top_k, top_p, min_p), backend)
+    return operators.filter_logits(logits, parameters_for(logits, temperature, top_k, top_p, min_p), backend)
 
 
 def logprobs(logits: Tensor, tokens: Tensor, *, top: int = 0, backend: str = "auto") -> Logprobs:
@@ -89,11 +89,10 @@ def verify_draft(
     The other parameters are `sample`'s, for all the slots of a row. ``positions`` are those of the first slot.
     """
     logits = logits_for("target_logits", target_logits, ("rows", "n + 1", "vocab"))
-    drafts, filters = (
-        drafts_for(logits, draft_tokens, draft_probs),
-        filters_for(logits, temperature, top_k, top_p, min_p),
-    )
-    return operators.verify(logits, drafts, filters, stream_for(logits, seeds, positions, generator), backend)
+    drafts = drafts_for(logits, draft_tokens, draft_probs)
+    seeds = fresh_seeds(logits, generator) if seeds is None else seeds
+    parameters = parameters_for(logits, temperature, top_k, top_p, min_p, seeds, positions)
+    return operators.verify(logits, drafts, parameters, backend)
 
 
 class Sampler:
@@ -144,12 +143,12 @@ class Sampler:
             out = torch.empty(rows, dtype=torch.int64, device=self.device)
         else:
             checks.tensor("out", out, (rows,), (torch.int64,), self.device)
-        filters = filters_for(logits, temperature, top_k, top_p, min_p)
-        stream = stream_for(logits, seeds, positions, generator, self._fresh_seeds)
+        seeds = fresh_seeds(logits, generator, self._fresh_seeds) if seeds is None else seeds
+        parameters = parameters_for(logits, temperature, top_k, top_p, min_p, seeds, positions)
         if torch.compiler.is_compiling():
-            out.copy_(operators.sample(logits, filters, stream, self.backend))
+            out.copy_(operators.sample(logits, parameters, self.backend))
         elif rows:
-            self._implementation.sample(logits, filters, stream, self._scratch, out)
+            self._implementation.sample(logits, parameters, self._scratch, out)
         return out
 
     def explain(self) -> str:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from surefoot.sampling.parameters import Drafts, Filters, Stream
+from surefoot.sampling.parameters import Drafts, Filters, Parameters, Stream
 from surefoot.sampling.results import Logprobs, Verified
 from surefoot.sampling.selection import best_in_order
 from surefoot.sampling.torch_dice import ACCEPTING, REPLACING, SAMPLING, roll
@@ -25,12 +25,14 @@ class TorchBackend:
     def describe(self) -> list[str]:
         return ["top_k and top_p by radix selection; on the CPU, among a shortlist if every row has a small k"]
 
-    def sample(self, logits: Tensor, filters: Filters, stream: Stream, scratch: Tensor, out: Tensor) -> None:
+    def sample(self, logits: Tensor, parameters: Parameters, scratch: Tensor, out: Tensor) -> None:
+        filters, stream = _named(parameters)
         for rows in _chunks(logits):
             found = candidates(logits[rows], _of_rows(filters, rows))
             out[rows] = _draw(found, found.weights * found.kept, roll(_of_rows(stream, rows), SAMPLING, logits))
 
-    def filter(self, logits: Tensor, filters: Filters, scratch: Tensor, out: Tensor) -> None:
+    def filter(self, logits: Tensor, parameters: Parameters, scratch: Tensor, out: Tensor) -> None:
+        filters = Filters(*parameters)
         for rows in _chunks(logits):
             _filter(candidates(logits[rows], _of_rows(filters, rows)), out[rows])
 
@@ -38,9 +40,8 @@ class TorchBackend:
         for rows in _chunks(logits):
             _logprobs(cleaned(logits[rows]), tokens[rows, None], _of_rows(out, rows))
 
-    def verify(
-        self, logits: Tensor, drafts: Drafts, filters: Filters, stream: Stream, scratch: Tensor, out: Verified
-    ) -> None:
+    def verify(self, logits: Tensor, drafts: Drafts, parameters: Parameters, scratch: Tensor, out: Verified) -> None:
+        filters, stream = _named(parameters)
         for rows in _chunks(logits):
             for slot in range(logits.shape[1]):
                 found = candidates(logits[rows, slot], _of_rows(filters, rows))
@@ -50,6 +51,10 @@ class TorchBackend:
         out.tokens[:, 1:].masked_fill_(unbroken == 0, -1)
 
 
+def _named(parameters: Parameters) -> tuple[Filters, Stream]:
+    return Filters(*parameters[:4]), Stream(*parameters[4:])
+
+
 def _chunks(logits: Tensor) -> Iterator[slice]:
     """A CPU takes a few rows at a time, so that the temporaries stay in its caches."""
     step = max(1, _CPU_CHUNK // logits.shape[-1] if logits.device.type == "cpu" else len(logits))
@@ -57,7 +62,7 @@ def _chunks(logits: Tensor) -> Iterator[slice]:
 
 
 def _of_rows(values: ByRow, rows: slice) -> ByRow:
-    sliced: list[Any] = [value[rows] if isinstance(value, Tensor) else value for value in values]
+    sliced: list[Any] = [value[rows].detach() if isinstance(value, Tensor) else value for value in values]
     return type(values)(*sliced)
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from surefoot.sampling.parameters import Stream
+from surefoot.sampling.parameters import Consecutive, Stream
 from surefoot.sampling.torch_filters import column
 
 # Each use of a seed has a sequence of its own.
@@ -13,6 +13,8 @@ SAMPLING, ACCEPTING, REPLACING = range(3)
 def roll(stream: Stream, use: int, logits: Tensor, slot: int = 0) -> Tensor:
     """A column of float64 in (0, 1]: each position's place, plus ``slot``, in a SplitMix64 sequence."""
     seeds, positions = (column(value, logits, torch.int64) for value in stream)
+    if isinstance(stream.seeds, Consecutive):  # only on a GPU, which takes all the rows at once
+        seeds = seeds + torch.arange(len(logits), device=logits.device)[:, None]
     bits = _mix((_mix(seeds) ^ use) + (positions + (slot + 1)) * (0x9E3779B97F4A7C15 - 2**64))
     return (_shift_right(bits, 11) + 1).double() * 2.0**-53
 

@@ -1,4 +1,4 @@
-"""Sampling on the Triton kernels. Each call is a pass that summarises the logits, then a program for each row."""
+"""Sampling on the Triton kernels. Each call is a pass that summarises the logits, then a team for each row."""
 
 import functools
 from collections.abc import Iterable
@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from surefoot.devices import gpu_of
-from surefoot.runtime.loader import load
+from surefoot.runtime.loader import load, load_pair
 from surefoot.runtime.variant import Kernel, ceil_div
 from surefoot.sampling.kernels import arguments as args
-from surefoot.sampling.parameters import Drafts, Filters, Stream
+from surefoot.sampling.parameters import Consecutive, Drafts, Parameters
 from surefoot.sampling.results import Logprobs, Verified
-from surefoot.sampling.variants import block_size, sampling_variants, scratch_bytes
+from surefoot.sampling.variants import RESIDENT, block_size, padded_blocks, sampling_variants, scratch_bytes
 
 Arguments = tuple[float, ...]  # plain tuples: named ones take longer to build
 
@@ -27,7 +27,9 @@ class TritonBackend:
         self._variants = sampling_variants(vocab, dtype, gpu_of(device))
         self._blocks = ceil_div(vocab, block_size(vocab))
         self._chunks = ceil_div(self._blocks, self._variants.summarise.constants.CHUNK)
-        self._summarise, self._draw = load([self._variants.summarise, self._variants.draw], device)
+        self._resident = RESIDENT * gpu_of(device).sms if self._variants.draw.constants.CLUSTERS else 0
+        self._array_bytes = 4 * padded_blocks(vocab)
+        self._summarise_and_draw = load_pair(self._variants.summarise, self._variants.draw, device)
 
     def scratch_bytes(self, rows: int) -> int:
         return scratch_bytes(self._vocab, rows)
@@ -35,21 +37,27 @@ class TritonBackend:
     def describe(self) -> list[str]:
         return [f"{self._blocks} blocks of {block_size(self._vocab)} tokens in a row"]
 
-    def sample(self, logits: Tensor, filters: Filters, stream: Stream, scratch: Tensor, out: Tensor) -> None:
+    def sample(self, logits: Tensor, parameters: Parameters, scratch: Tensor, out: Tensor) -> None:
         rows = logits.shape[0]
-        source, parameters, summaries = self._source(logits), _per_row(filters + stream), self._lay_out(scratch, rows)
-        self._summarise((rows * self._chunks, 1), source, parameters[_TEMPERATURE], summaries)
-        self._draw((rows, 1), source, parameters, summaries, (out.data_ptr(), out.stride(0)))
+        self._summarise_and_draw(
+            (rows * self._chunks, 1),
+            (rows, self._team(rows, parameters)),
+            *self._source(logits),
+            *self._lay_out(scratch, rows),
+            *_per_row(parameters),
+            out.data_ptr(),
+            out.stride()[0],
+        )
 
-    def filter(self, logits: Tensor, filters: Filters, scratch: Tensor, out: Tensor) -> None:
+    def filter(self, logits: Tensor, parameters: Parameters, scratch: Tensor, out: Tensor) -> None:
         rows = logits.shape[0]
-        find_marks, write_kept = self._filter_kernels
+        summarise, find_marks, write_kept = self._filter_kernels
         room = torch.empty(2, rows, dtype=torch.int32, device=self._device)
         marks, kept = args.Marks(room[0].data_ptr(), room[1].data_ptr()), args.Output(out.data_ptr(), out.stride(0))
-        source, parameters, summaries = self._source(logits), _per_row(filters), self._lay_out(scratch, rows)
-        self._summarise((rows * self._chunks, 1), source, parameters[_TEMPERATURE], summaries)
-        find_marks((rows, 1), source, parameters, summaries, marks)
-        write_kept((rows * self._chunks, 1), source, parameters[_TEMPERATURE], marks, kept)
+        source, per_row, summaries = self._source(logits), _per_row(parameters), self._lay_out(scratch, rows)
+        summarise((rows * self._chunks, 1), source, summaries, per_row[_TEMPERATURE])
+        find_marks((rows, 1), source, per_row, summaries, marks)
+        write_kept((rows * self._chunks, 1), source, per_row[_TEMPERATURE], marks, kept)
 
     def logprobs(self, logits: Tensor, tokens: Tensor, scratch: Tensor, out: Logprobs) -> None:
         rows = logits.shape[0]
@@ -58,22 +66,20 @@ class TritonBackend:
         summarise_and_count((rows * self._chunks, 1), *inputs)
         report((rows, 1), *inputs, (*(tensor.data_ptr() for tensor in out), out.top_ids.shape[1]))
 
-    def verify(
-        self, logits: Tensor, drafts: Drafts, filters: Filters, stream: Stream, scratch: Tensor, out: Verified
-    ) -> None:
+    def verify(self, logits: Tensor, drafts: Drafts, parameters: Parameters, scratch: Tensor, out: Verified) -> None:
         rows, slots, _ = logits.shape
         summarise_slots, judge, cut_chains = self._verify_kernels
         source, chains = self._source(logits), args.Chains(rows, slots, logits.stride(1))
-        parameters, summaries = _per_row(filters + stream), self._lay_out(scratch, rows * slots)
+        per_row, summaries = _per_row(parameters), self._lay_out(scratch, rows * slots)
         tokens, probs = map(_by_slot, drafts)
         verdicts = args.Verdicts(out.tokens.data_ptr(), out.accepted.data_ptr())
-        summarise_slots((rows * slots * self._chunks, 1), source, chains, parameters[_TEMPERATURE], summaries)
-        judge((rows * slots, 1), source, chains, tokens, probs, parameters, summaries, verdicts)
-        cut_chains((ceil_div(rows, self._variants.cut_chains.constants.BLOCK), 1), chains, tokens, verdicts)
+        summarise_slots((rows * slots * self._chunks, 1), source, chains, per_row[_TEMPERATURE], summaries)
+        judge((rows * slots, 1), source, chains, tokens, probs, per_row, summaries, verdicts)
+        cut_chains((ceil_div(rows, self._variants.cut_chains.constants.ROWS), 1), chains, tokens, verdicts)
 
     @functools.cached_property
     def _filter_kernels(self) -> list[Kernel]:
-        return load([self._variants.find_marks, self._variants.write_kept], self._device)
+        return load([self._variants.summarise, self._variants.find_marks, self._variants.write_kept], self._device)
 
     @functools.cached_property
     def _logprobs_kernels(self) -> list[Kernel]:
@@ -83,22 +89,36 @@ class TritonBackend:
     def _verify_kernels(self) -> list[Kernel]:
         return load([self._variants.summarise_slots, self._variants.judge, self._variants.cut_chains], self._device)
 
+    def _team(self, rows: int, parameters: Parameters) -> int:
+        """The programs for each row. Any that a row does not need leave at once, but still take time to start."""
+        top_k, top_p = parameters[1:3]
+        if type(top_k) is not int:  # most rows that have a k have a small one
+            room = self._resident
+        elif top_k > args.SMALL_K or (not top_k and (type(top_p) is not float or top_p < 1)):
+            room = 2 * self._resident  # a second wave costs less than a pass by one SM
+        else:
+            return 1
+        return min(args.LARGEST_TEAM, 1 << (room // rows or 1).bit_length() - 1)
+
     def _source(self, logits: Tensor) -> Arguments:
         """`args.Logits`."""
-        return logits.data_ptr(), logits.stride(0), self._vocab
+        return logits.data_ptr(), logits.stride()[0], self._vocab
 
     def _lay_out(self, scratch: Tensor, rows: int) -> Arguments:
         """`args.Scratch`."""
-        base, array = scratch.data_ptr(), 4 * self._blocks * rows
-        return base, base + array, base + 2 * array
+        base, array = scratch.data_ptr(), self._array_bytes * rows
+        return base, base + array, base + 2 * array, base + 3 * array
 
 
 def _per_row(values: Iterable[float | Tensor]) -> Arguments:
     """An `args.PerRow` for each, end to end."""
-    joined: Arguments = ()
+    joined: list[float] = []
     for value in values:
-        joined += (0, 0, value) if isinstance(value, (int, float)) else (value.data_ptr(), value.stride()[0], 0)
-    return joined
+        if isinstance(value, Tensor):
+            joined += value.data_ptr(), value.stride()[0], 0
+        else:
+            joined += 0, type(value) is Consecutive, value
+    return tuple(joined)
 
 
 def _by_slot(values: Tensor | None) -> args.BySlot:

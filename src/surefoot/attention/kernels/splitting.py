@@ -9,7 +9,8 @@ from surefoot.attention.kernels.arguments import Recipe
 from surefoot.runtime.kernels.common import INF
 
 _CANDIDATES = tl.constexpr(8)
-_BLOCK = tl.constexpr(256)  # tiles at a time
+_BLOCK = tl.constexpr(32)  # tiles at a time: a warp then takes one candidate, and sums it without the others
+_AT_ONCE = tl.constexpr(4)  # blocks whose loads are in flight together
 _FINE_ENOUGH = tl.constexpr(6)  # items per worker, past which an uneven last wave costs less than splitting
 
 
@@ -42,16 +43,17 @@ def _estimate(recipe: Recipe, heads: tl.tensor, census: Census, limits: tl.tenso
     """The long items run in waves, and the short ones fill the gaps. Infinite if the partial results would not fit."""
     items = tl.zeros([_CANDIDATES, _BLOCK], tl.float32)
     vectors, long_items, long_blocks = items, items, items
-    for first in range(0, census.tiles, _BLOCK):
-        index = first + tl.arange(0, _BLOCK)
-        blocks = tl.load(recipe.tile_blocks + index, mask=index < census.tiles, other=0)[None, :]
-        rows = tl.load(recipe.tile_rows + index, mask=index < census.tiles, other=0)[None, :]
-        pieces = tl.cdiv(blocks, limits[:, None]).to(tl.float32)
-        is_long = blocks > limits[:, None] // 2
-        items += pieces
-        vectors += tl.where(pieces > 1, pieces * rows, 0)
-        long_items += tl.where(is_long, pieces, 0)
-        long_blocks += tl.where(is_long, blocks, 0)
+    for first in range(0, census.tiles, _AT_ONCE * _BLOCK):
+        for part in tl.static_range(_AT_ONCE):
+            index = tl.broadcast_to(first + part * _BLOCK + tl.arange(0, _BLOCK)[None, :], items.shape)
+            blocks = tl.load(recipe.tile_blocks + index, mask=index < census.tiles, other=0)
+            rows = tl.load(recipe.tile_rows + index, mask=index < census.tiles, other=0)
+            pieces = tl.cdiv(blocks, limits[:, None]).to(tl.float32)
+            is_long = blocks > limits[:, None] // 2
+            items += pieces
+            vectors += tl.where(pieces > 1, pieces * rows, 0)
+            long_items += tl.where(is_long, pieces, 0)
+            long_blocks += tl.where(is_long, blocks, 0)
 
     evenly = (census.blocks + tl.sum(items, 1) * recipe.item_cost) * heads / recipe.workers
     long_count = tl.sum(long_items, 1)

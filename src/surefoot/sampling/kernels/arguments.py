@@ -13,6 +13,10 @@ GREEDY_BELOW = 1e-5
 HOTTEST = 1e30
 #: The most alternatives that `report` can put in order. It holds them in registers.
 MOST_ALTERNATIVES = 1024
+#: The most programs that serve one row: the largest cluster that every GPU with clusters has.
+LARGEST_TEAM = 8
+#: A k up to this is found in a few chunks, and needs no team.
+SMALL_K = 128
 
 
 class Logits(NamedTuple):
@@ -30,11 +34,12 @@ class PerRow(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """Each is ``[rows, blocks]``."""
+    """Each is ``[rows, BLOCKS]`` but the last, which is ``[rows, SHORTLIST]``."""
 
     maxima: Pointer
     totals: Pointer  # each block's mass under its own maximum; later, whatever a row's program sums by block
     listed: Pointer  # the blocks that a row's program is revisiting
+    shortlist: Pointer  # the tokens that it has gathered from them
 
 
 class Marks(NamedTuple):
@@ -79,5 +84,14 @@ class Verdicts(NamedTuple):
 class Constants(NamedTuple):
     BLOCK: int  # tokens in a block
     BLOCKS: int  # in a row, padded to a power of two
+    RAGGED: bool  # the last block is not full
     CHUNK: int  # blocks that a program loads at once
+    SHORTLIST: int  # tokens
+    THREADS: int  # in a program
+    PDL: bool
+    CLUSTERS: bool  # the grid's second axis is a team, launched as a cluster
+
+
+class ChainConstants(NamedTuple):
+    ROWS: int  # for each program
     PDL: bool

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from surefoot.sampling.kernels.row import first_where
+from surefoot.sampling.kernels.order import first_where
 
 # Each use of a seed has a stream of its own.
 SAMPLING, VERIFYING = tl.constexpr(0), tl.constexpr(1)
@@ -29,4 +29,5 @@ def roll(dice: Dice, attempt: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def pick(weights: tl.tensor, uniform: tl.tensor) -> tl.tensor:
     """An index with probability proportional to its weight. However the sums round, never one of no weight."""
     reached = tl.where(weights > 0, tl.cumsum(weights, 0), -1.0)
-    return first_where(reached >= uniform * tl.max(reached)) % weights.shape[0]
+    total = tl.max(reached.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)  # integers reduce sooner
+    return first_where(reached >= uniform * total) % weights.shape[0]

@@ -3,73 +3,73 @@
 import triton
 import triton.language as tl
 
-from surefoot.runtime.kernels.common import INF, follow_previous_kernel
-from surefoot.sampling.kernels.arguments import Constants, Logits, Output, PerRow, Scratch
-from surefoot.sampling.kernels.blocks import Mark, ahead_of, load_clamped, load_parameter, load_temperature, weigh
-from surefoot.sampling.kernels.dice import SAMPLING, Dice, pick, roll
-from surefoot.sampling.kernels.filters import apply_min_p_and_top_k
-from surefoot.sampling.kernels.row import Row, best_token, load_block, masses_within, open_row, value_at, weigh_within
+from surefoot.runtime.kernels.common import INF, admit_next_kernel, wait_for_previous_kernel
+from surefoot.sampling.kernels.arguments import SMALL_K, Constants, Logits, Output, PerRow, Scratch
+from surefoot.sampling.kernels.cut import find_cut
+from surefoot.sampling.kernels.dice import SAMPLING, Dice, roll
+from surefoot.sampling.kernels.filters import min_p_floor, surely_kept
+from surefoot.sampling.kernels.order import LOWEST, down_to
+from surefoot.sampling.kernels.parameters import Filters, load_filters, load_parameter, load_seed, load_temperature
+from surefoot.sampling.kernels.rejection import draw_within, settle_in_row, settle_in_shortlist
+from surefoot.sampling.kernels.row import Row, best_token, open_row, place_of
+from surefoot.sampling.kernels.team import Team
+
+_SMALL_K = tl.constexpr(SMALL_K)
 
 
 @triton.jit
 def draw(
     logits: Logits,
+    scratch: Scratch,
     temperature: PerRow,
     top_k: PerRow,
     top_p: PerRow,
     min_p: PerRow,
     seeds: PerRow,
     positions: PerRow,
-    scratch: Scratch,
     out: Output,
     C: Constants,
 ) -> None:
     """out ~ softmax(logits / temperature) over the tokens that the filters keep; -1 if there are none.
 
-    Grid: one program per row.
+    Grid: a team for each row. It follows `summarise`, so it reads the parameters while that still runs.
     """
-    follow_previous_kernel(C.PDL)
+    admit_next_kernel(C.PDL)
     index = tl.program_id(0).to(tl.int64)
-    heat, p = load_temperature(temperature, index), load_clamped(top_p, index, 1.0, 1.0)
-    dice = Dice(load_parameter(seeds, index), load_parameter(positions, index), SAMPLING)
-    row = open_row(logits, scratch, index, heat.value, C)
-    if row.top == -INF:
-        token = -1
-    elif heat.is_greedy:
-        token = best_token(row, C)
-    else:
-        mark, masses = apply_min_p_and_top_k(row, min_p, top_k, index, C)
-        token = draw_with_top_p(row, mark, masses, p, dice, C)
-    tl.store(out.base + index * out.stride, token)
+    heat, filters = load_temperature(temperature, index), load_filters(top_k, top_p, min_p, index, logits.vocab)
+    dice = Dice(load_seed(seeds, index), load_parameter(positions, index), SAMPLING)
+    team = Team(tl.program_id(1), tl.where(_may_need_passes(filters) & ~heat.is_greedy, tl.num_programs(1), 1))
+    if team.rank < team.size:
+        wait_for_previous_kernel(C.PDL)
+        row = open_row(logits, scratch, index, heat.value, team, C)
+        if row.top == -INF:
+            token = -1
+        elif heat.is_greedy:
+            token = best_token(row, C)
+        else:
+            token = draw_token(row, filters, dice, C)
+        tl.store(out.base + index * out.stride, token, mask=team.rank == 0)
 
 
 @triton.jit
-def draw_with_top_p(row: Row, mark: Mark, masses: tl.tensor, p: tl.tensor, dice: Dice, C: Constants) -> tl.tensor:
-    """Top-p by rejection, which never has to find the cut: a draw stands if the mass ranked ahead of it is below p.
-
-    Otherwise the kept tokens all lie ahead of it, and the next draw is among those alone. That halves the mass on
-    average, so about 1 + ln(1 / p) draws are needed.
-    """
-    limit = tl.where(p < 1, p * tl.sum(masses), INF)
-    attempt, token, rejected = 0, 0, True
-    while rejected:
-        drawn = _draw_within(row, mark, masses, roll(dice, attempt), C)
-        attempt, token = attempt + 1, drawn.token
-        # Only blocks that reach the drawn logit can hold mass ahead of it. Most draws are settled by that bound.
-        bound = tl.sum(tl.where(row.maxima >= drawn.logit, masses, 0.0)) - weigh(drawn.logit, row.top, row.temperature)
-        rejected = bound >= limit
-        if rejected:
-            mark = ahead_of(drawn)
-            masses = masses_within(row, mark, C)
-            ahead = tl.sum(masses)
-            rejected = (ahead >= limit) & (ahead > 0)
+def draw_token(row: Row, filters: Filters, dice: Dice, C: Constants) -> tl.tensor:
+    """Draws with no regard to the filters, and does more only as far as that token is in doubt."""
+    k, p, min_p = filters
+    mark = down_to(min_p_floor(row, min_p))
+    token = draw_within(row, down_to(tl.full([], LOWEST, tl.float32)), row.masses, roll(dice, 0), C)
+    in_doubt = p < 1
+    if (k > 0) | (min_p > 0):
+        in_doubt = ~surely_kept(row, place_of(row, token), mark.logit, filters, C)
+    if in_doubt & (k > 0):
+        cut = find_cut(row, mark, k, False, C)
+        mark, in_doubt = cut.mark, ~cut.is_whole | _may_need_passes(filters)  # a team gathers in no fixed order
+        if ~in_doubt:
+            token = settle_in_shortlist(row, token, cut, p, dice)
+    if in_doubt:
+        token = settle_in_row(row, token, mark, p, dice, C)
     return token
 
 
 @triton.jit
-def _draw_within(row: Row, mark: Mark, masses: tl.tensor, uniforms: tl.tuple, C: Constants) -> Mark:
-    """A block by its mass, then a token in it by its weight."""
-    block = pick(masses, uniforms[0])
-    chunk = load_block(row, block, C)
-    place = pick(weigh_within(row, mark, chunk), uniforms[1])
-    return Mark(value_at(chunk.logits, place), block * C.BLOCK + place)
+def _may_need_passes(filters: Filters) -> tl.tensor:
+    return tl.where(filters.k > 0, filters.k > _SMALL_K, filters.p < 1)

@@ -5,9 +5,12 @@ import triton.language as tl
 
 from surefoot.runtime.kernels.common import INF, follow_previous_kernel
 from surefoot.sampling.kernels.arguments import Constants, Logits, Marks, Output, PerRow, Scratch
-from surefoot.sampling.kernels.blocks import Mark, keeps, load_clamped, load_logits, load_temperature
-from surefoot.sampling.kernels.filters import apply_min_p_and_top_k, apply_top_p
+from surefoot.sampling.kernels.blocks import load_logits
+from surefoot.sampling.kernels.filters import last_kept
+from surefoot.sampling.kernels.order import Mark, keeps
+from surefoot.sampling.kernels.parameters import load_filters, load_temperature
 from surefoot.sampling.kernels.row import best_token, open_row
+from surefoot.sampling.kernels.team import alone
 
 
 @triton.jit
@@ -24,14 +27,12 @@ def find_marks(
     """marks = the last token that the filters keep. Grid: one program per row."""
     follow_previous_kernel(C.PDL)
     index = tl.program_id(0).to(tl.int64)
-    heat, p = load_temperature(temperature, index), load_clamped(top_p, index, 1.0, 1.0)
-    row = open_row(logits, scratch, index, heat.value, C)
+    heat = load_temperature(temperature, index)
+    row = open_row(logits, scratch, index, heat.value, alone(), C)
     if heat.is_greedy | (row.top == -INF):
         mark = Mark(row.top, best_token(row, C))
     else:
-        mark, masses = apply_min_p_and_top_k(row, min_p, top_k, index, C)
-        if p < 1:
-            mark = apply_top_p(row, mark, p * tl.sum(masses), C)
+        mark = last_kept(row, load_filters(top_k, top_p, min_p, index, row.vocab), C)
     tl.store(marks.logits + index, mark.logit)
     tl.store(marks.tokens + index, mark.token)
 

@@ -5,10 +5,14 @@ import triton.language as tl
 
 from surefoot.runtime.kernels.common import INF, follow_previous_kernel
 from surefoot.sampling.kernels.arguments import MOST_ALTERNATIVES, Constants, Logits, PerRow, Reports, Scratch
-from surefoot.sampling.kernels.blocks import Mark, ahead_of, keeps, load_logits, load_parameter, sum_by_block
-from surefoot.sampling.kernels.filters import LOWEST, top_k_mark
-from surefoot.sampling.kernels.row import Row, list_blocks, load_chunk, open_row
-from surefoot.sampling.kernels.summarise import find_share, store_by_block, summarise_share
+from surefoot.sampling.kernels.blocks import load_logits, store_by_block, sum_by_block, within
+from surefoot.sampling.kernels.cut import find_cut
+from surefoot.sampling.kernels.order import LOWEST, Mark, ahead_of, down_to, keeps
+from surefoot.sampling.kernels.parameters import load_parameter
+from surefoot.sampling.kernels.row import Row, open_row, place_of
+from surefoot.sampling.kernels.shortlist import Shortlist, gather, load_shortlist
+from surefoot.sampling.kernels.summarise import find_share, load_share, store_summaries
+from surefoot.sampling.kernels.team import alone
 
 _MOST = tl.constexpr(MOST_ALTERNATIVES)
 
@@ -21,10 +25,10 @@ def summarise_and_count(logits: Logits, tokens: PerRow, scratch: Scratch, C: Con
     """
     follow_previous_kernel(C.PDL)
     share = find_share(logits.vocab, C)
-    chosen = _load_chosen(logits, tokens, share.row)
-    chunk = summarise_share(logits, 1.0, scratch, share, C)
-    ahead = keeps(ahead_of(chosen), chunk.logits, chunk.tokens)
-    store_by_block(scratch.listed, sum_by_block(ahead.to(tl.int32), C), share, C)
+    chosen, chunk = _load_chosen(logits, tokens, share.row), load_share(logits, share, C)
+    store_summaries(scratch, share, chunk, 1.0, C)
+    ahead = sum_by_block(within(ahead_of(chosen), chunk).to(tl.int32), C)
+    store_by_block(scratch.listed + share.row * C.BLOCKS, chunk, ahead, C)
 
 
 @triton.jit
@@ -35,7 +39,7 @@ def report(logits: Logits, tokens: PerRow, scratch: Scratch, out: Reports, C: Co
     """
     follow_previous_kernel(C.PDL)
     index = tl.program_id(0).to(tl.int64)
-    chosen, row = _load_chosen(logits, tokens, index), open_row(logits, scratch, index, 1.0, C)
+    chosen, row = _load_chosen(logits, tokens, index), open_row(logits, scratch, index, 1.0, alone(), C)
     blocks = tl.arange(0, C.BLOCKS)
     ahead = tl.sum(tl.load(row.listed + blocks, mask=blocks * C.BLOCK < row.vocab, other=0))
     log_total = tl.log(tl.sum(row.masses))
@@ -43,14 +47,10 @@ def report(logits: Logits, tokens: PerRow, scratch: Scratch, out: Reports, C: Co
     tl.store(out.ranks + index, tl.where(chosen.token >= 0, ahead + 1, 0))
 
     if out.top > 0:
-        ids, values = out.top_ids + index * out.top, out.top_logprobs + index * out.top
-        found = _gather_best(row, ids, values, out.top, C)
-        if found < out.top:
-            _gather_masked(row, ids, values, found, out.top)
-        best, places = _order(ids, values, out.top)
-        given = tl.arange(0, _MOST) < out.top
-        tl.store(ids + places, best.token, mask=given)
-        tl.store(values + places, _log_probability(row, best.logit, log_total), mask=given)
+        best = _best_tokens(row, out.top, C)
+        places, given = index * out.top + _order(row, best, out.top), tl.arange(0, _MOST) < out.top
+        tl.store(out.top_ids + places, best.tokens, mask=given)
+        tl.store(out.top_logprobs + places, _log_probability(row, best.logits, log_total), mask=given)
 
 
 @triton.jit
@@ -67,39 +67,22 @@ def _log_probability(row: Row, logits: tl.tensor, log_total: tl.tensor) -> tl.te
 
 
 @triton.jit
-def _gather_best(row: Row, ids: tl.tensor, values: tl.tensor, count: tl.tensor, C: Constants) -> tl.tensor:
-    """Write the ``count`` best tokens above -inf and their logits, in any order. Returns how many there are."""
-    mark = top_k_mark(row, tl.full([], LOWEST, tl.float32), count, C)
-    listed, found = list_blocks(row, mark.logit, C), 0
-    for first in range(0, listed, C.CHUNK):
-        chunk = load_chunk(row, first, listed, C)
-        kept = keeps(mark, chunk.logits, chunk.tokens).to(tl.int32)
-        by_column = tl.sum(kept, 0)
-        places = found + (tl.cumsum(by_column, 0) - by_column)[None, :] + tl.cumsum(kept, 0) - 1
-        tl.store(ids + places, chunk.tokens, mask=(kept > 0) & (places < count))
-        tl.store(values + places, chunk.logits, mask=(kept > 0) & (places < count))
-        found += tl.sum(by_column)
-    return found
+def _best_tokens(row: Row, count: tl.tensor, C: Constants) -> Shortlist:
+    mark = find_cut(row, down_to(tl.full([], LOWEST, tl.float32)), count.to(tl.float32), False, C).mark
+    found = gather(row, mark, INF, C)
+    if found < count:  # fill up with the lowest ids at -inf; with so few above it, the first `count` hold enough
+        tokens = tl.arange(0, _MOST)
+        masked = load_logits(row.logits, tokens, tokens < count) == -INF
+        places = found + tl.cumsum(masked.to(tl.int32), 0) - 1
+        tl.store(row.shortlist + places, tokens, mask=masked & (places < count))
+    return load_shortlist(row, count, _MOST)
 
 
 @triton.jit
-def _gather_masked(row: Row, ids: tl.tensor, values: tl.tensor, found: tl.tensor, count: tl.tensor) -> None:
-    """Fill up with the lowest ids at -inf. Only ``found`` tokens are above it, so the first ``count`` hold enough."""
-    tokens = tl.arange(0, _MOST)
-    masked = load_logits(row.logits, tokens, tokens < count) == -INF
-    places = found + tl.cumsum(masked.to(tl.int32), 0) - 1
-    tl.store(ids + places, tokens, mask=masked & (places < count))
-    tl.store(values + places, -INF, mask=masked & (places < count))
-
-
-@triton.jit
-def _order(ids: tl.tensor, values: tl.tensor, count: tl.tensor) -> tuple[Mark, tl.tensor]:
-    """The gathered tokens, and the place of each: how many of the others rank ahead of it."""
-    tl.debug_barrier()
-    entries = tl.arange(0, _MOST)
-    best = Mark(tl.load(values + entries, mask=entries < count), tl.load(ids + entries, mask=entries < count))
-    places = tl.zeros([_MOST], tl.int32)
-    for other in range(count):
-        places += keeps(ahead_of(best), tl.load(values + other), tl.load(ids + other)).to(tl.int32)
-    tl.debug_barrier()  # they are about to be overwritten
-    return best, places
+def _order(row: Row, best: Shortlist, count: tl.tensor) -> tl.tensor:
+    """The place of each: how many of the others rank ahead of it."""
+    places, ahead = tl.zeros([_MOST], tl.int32), ahead_of(Mark(best.logits, best.tokens))
+    for entry in range(count):
+        other = place_of(row, tl.load(row.shortlist + entry))
+        places += keeps(ahead, other.logit, other.token).to(tl.int32)
+    return places

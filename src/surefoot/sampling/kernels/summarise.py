@@ -5,19 +5,21 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from surefoot.runtime.kernels.common import INF, follow_previous_kernel
+from surefoot.runtime.kernels.common import INF, follow_previous_kernel, prefetch
 from surefoot.sampling.kernels.arguments import Constants, Logits, PerRow, Scratch
 from surefoot.sampling.kernels.blocks import (
+    Chunk,
     column_owners,
-    load_logits,
-    load_temperature,
+    load_blocks,
     max_by_block,
-    spread,
+    store_by_block,
     sum_by_block,
-    tokens_of,
     weigh,
+    without_nan,
 )
-from surefoot.sampling.kernels.row import Chunk
+from surefoot.sampling.kernels.parameters import load_temperature
+
+_EARLY = tl.constexpr(1024)  # programs that may start while the kernel before still runs, and can fetch meanwhile
 
 
 class Share(NamedTuple):
@@ -25,39 +27,38 @@ class Share(NamedTuple):
 
     row: tl.tensor
     first: tl.tensor
-    blocks: tl.tensor  # in a row
 
 
 @triton.jit
-def summarise(logits: Logits, temperature: PerRow, scratch: Scratch, C: Constants) -> None:
+def summarise(logits: Logits, scratch: Scratch, temperature: PerRow, C: Constants) -> None:
     """maxima[b] = max(x), totals[b] = sum(exp((x - maxima[b]) / temperature)), over the logits x of each block b.
 
-    Grid: every CHUNK blocks of every row.
+    Grid: every CHUNK blocks of every row. It admits the next kernel only once the caller's tensors are final.
     """
-    follow_previous_kernel(C.PDL)
     share = find_share(logits.vocab, C)
-    summarise_share(logits, load_temperature(temperature, share.row).value, scratch, share, C)
+    if C.PDL and tl.program_id(0) < _EARLY:
+        tokens = share.first * C.BLOCK + tl.arange(0, C.CHUNK * C.BLOCK // 16) * 16
+        prefetch(logits.base + share.row * logits.row_stride + tl.minimum(tokens, logits.vocab - 1))
+    follow_previous_kernel(C.PDL)
+    chunk = load_share(logits, share, C)
+    store_summaries(scratch, share, chunk, load_temperature(temperature, share.row).value, C)
 
 
 @triton.jit
 def find_share(vocab: tl.tensor, C: Constants) -> Share:
-    blocks = tl.cdiv(vocab, C.BLOCK)
-    chunks = tl.cdiv(blocks, C.CHUNK)
-    return Share((tl.program_id(0) // chunks).to(tl.int64), tl.program_id(0) % chunks * C.CHUNK, blocks)
+    chunks = tl.cdiv(vocab, C.CHUNK * C.BLOCK)
+    return Share((tl.program_id(0) // chunks).to(tl.int64), tl.program_id(0) % chunks * C.CHUNK)
 
 
 @triton.jit
-def summarise_share(logits: Logits, temperature: tl.tensor, scratch: Scratch, share: Share, C: Constants) -> Chunk:
-    tokens = tokens_of(share.first + column_owners(C), C)
-    values = load_logits(logits.base + share.row * logits.row_stride, tokens, tokens < logits.vocab)
-    maxima = max_by_block(values, C)
-    masses = tl.where(maxima > -INF, sum_by_block(weigh(values, spread(maxima, C), temperature), C), 0.0)
-    store_by_block(scratch.maxima, maxima, share, C)
-    store_by_block(scratch.totals, masses, share, C)
-    return Chunk(tokens, values)
+def load_share(logits: Logits, share: Share, C: Constants) -> Chunk:
+    chunk = load_blocks(logits.base + share.row * logits.row_stride, logits.vocab, share.first + column_owners(C), C)
+    return Chunk(chunk.starts, chunk.offsets, without_nan(chunk.logits))
 
 
 @triton.jit
-def store_by_block(array: tl.tensor, values: tl.tensor, share: Share, C: Constants) -> None:
-    blocks = share.first + tl.arange(0, C.CHUNK)
-    tl.store(array + share.row * share.blocks + blocks, values, mask=blocks < share.blocks)
+def store_summaries(scratch: Scratch, share: Share, chunk: Chunk, temperature: tl.tensor, C: Constants) -> None:
+    maxima = max_by_block(chunk.logits, C)
+    masses = tl.where(maxima > -INF, sum_by_block(weigh(chunk.logits, maxima[None, :], temperature), C), 0.0)
+    store_by_block(scratch.maxima + share.row * C.BLOCKS, chunk, maxima, C)
+    store_by_block(scratch.totals + share.row * C.BLOCKS, chunk, masses, C)

@@ -8,25 +8,35 @@ import triton
 import triton.language as tl
 
 from surefoot.runtime.kernels.common import INF, follow_previous_kernel, is_given
-from surefoot.sampling.kernels.arguments import BySlot, Chains, Constants, Logits, PerRow, Scratch, Verdicts
-from surefoot.sampling.kernels.blocks import Mark, load_clamped, load_logits, load_parameter, load_temperature
+from surefoot.sampling.kernels.arguments import (
+    BySlot,
+    ChainConstants,
+    Chains,
+    Constants,
+    Logits,
+    PerRow,
+    Scratch,
+    Verdicts,
+)
+from surefoot.sampling.kernels.blocks import Chunk, load_logits
 from surefoot.sampling.kernels.dice import VERIFYING, Dice, pick, roll
-from surefoot.sampling.kernels.draw import draw_with_top_p
-from surefoot.sampling.kernels.filters import apply_min_p_and_top_k, apply_top_p
+from surefoot.sampling.kernels.draw import draw_token
+from surefoot.sampling.kernels.filters import last_kept, masses_left
+from surefoot.sampling.kernels.order import Mark
+from surefoot.sampling.kernels.parameters import load_filters, load_parameter, load_seed, load_temperature
 from surefoot.sampling.kernels.row import (
-    Chunk,
     Row,
     best_token,
     collect_totals,
     list_blocks,
     load_block,
     load_chunk,
-    masses_within,
     open_row,
     store_totals,
     weigh_within,
 )
-from surefoot.sampling.kernels.summarise import find_share, summarise_share
+from surefoot.sampling.kernels.summarise import find_share, load_share, store_summaries
+from surefoot.sampling.kernels.team import alone
 
 
 @triton.jit
@@ -35,8 +45,8 @@ def summarise_slots(logits: Logits, chains: Chains, temperature: PerRow, scratch
     follow_previous_kernel(C.PDL)
     share = find_share(logits.vocab, C)
     index, slot = share.row // chains.slots, share.row % chains.slots
-    heat = load_temperature(temperature, index)
-    summarise_share(_logits_of(logits, chains, index, slot), heat.value, scratch, share, C)
+    chunk = load_share(_logits_of(logits, chains, index, slot), share, C)
+    store_summaries(scratch, share, chunk, load_temperature(temperature, index).value, C)
 
 
 @triton.jit
@@ -63,36 +73,31 @@ def judge(
     follow_previous_kernel(C.PDL)
     flat = tl.program_id(0).to(tl.int64)
     index, slot = flat // chains.slots, flat % chains.slots
-    heat, p = load_temperature(temperature, index), load_clamped(top_p, index, 1.0, 1.0)
-    dice = Dice(load_parameter(seeds, index), load_parameter(positions, index) + slot, VERIFYING)
+    heat, filters = load_temperature(temperature, index), load_filters(top_k, top_p, min_p, index, logits.vocab)
+    dice = Dice(load_seed(seeds, index), load_parameter(positions, index) + slot, VERIFYING)
     draft = tl.load(_at(drafts, index, slot), mask=slot < chains.slots - 1, other=-1)
-    row = open_row(_logits_of(logits, chains, index, slot), scratch, flat, heat.value, C)
+    row = open_row(_logits_of(logits, chains, index, slot), scratch, flat, heat.value, alone(), C)
     if row.top == -INF:
         token = -1
     elif heat.is_greedy:
         token = best_token(row, C)
+    elif is_given(draft_probs.base) & (draft >= 0) & (draft < row.vocab):
+        mark = last_kept(row, filters, C)  # p[d] needs the mass that the filters leave, so here the cut must be found
+        token = _accept_or_replace(row, mark, draft.to(tl.int32), _at(draft_probs, index, slot), dice, C)
     else:
-        mark, masses = apply_min_p_and_top_k(row, min_p, top_k, index, C)
-        if is_given(draft_probs.base) & (draft >= 0) & (draft < row.vocab):
-            if p < 1:  # p[d] needs the mass that top-p leaves, so here the cut must be found
-                mark = apply_top_p(row, mark, p * tl.sum(masses), C)
-                masses = masses_within(row, mark, C)
-            q = _at(draft_probs, index, slot)
-            token = _accept_or_replace(row, mark, tl.sum(masses), draft.to(tl.int32), q, dice, C)
-        else:
-            token = draw_with_top_p(row, mark, masses, p, dice, C)
+        token = draw_token(row, filters, dice, C)
     tl.store(out.tokens + flat, token)
 
 
 @triton.jit
-def cut_chains(chains: Chains, drafts: BySlot, out: Verdicts, C: Constants) -> None:
+def cut_chains(chains: Chains, drafts: BySlot, out: Verdicts, C: ChainConstants) -> None:
     """accepted = how many leading tokens equal their drafts; the tokens after the next one become -1.
 
-    Grid: every BLOCK rows.
+    Grid: every ROWS rows.
     """
     follow_previous_kernel(C.PDL)
-    rows = tl.program_id(0).to(tl.int64) * C.BLOCK + tl.arange(0, C.BLOCK)
-    live, accepted = rows < chains.rows, tl.zeros([C.BLOCK], tl.int32)
+    rows = tl.program_id(0).to(tl.int64) * C.ROWS + tl.arange(0, C.ROWS)
+    live, accepted = rows < chains.rows, tl.zeros([C.ROWS], tl.int32)
     for slot in range(chains.slots - 1):
         tokens, unbroken = out.tokens + rows * chains.slots + slot, live & (accepted == slot)
         token = tl.load(tokens, mask=unbroken, other=-1)
@@ -114,17 +119,15 @@ def _logits_of(logits: Logits, chains: Chains, index: tl.tensor, slot: tl.tensor
 
 
 @triton.jit
-def _accept_or_replace(
-    row: Row, mark: Mark, total: tl.tensor, draft: tl.tensor, q: tl.tensor, dice: Dice, C: Constants
-) -> tl.tensor:
+def _accept_or_replace(row: Row, mark: Mark, draft: tl.tensor, q: tl.tensor, dice: Dice, C: Constants) -> tl.tensor:
     """Both distributions are scaled by ``total``, the mass within ``mark``."""
-    target = weigh_within(row, mark, Chunk(draft, load_logits(row.logits, draft, True)))
+    kept = masses_left(row, mark, C)
+    total, target = tl.sum(kept), weigh_within(row, mark, Chunk(draft, 0, load_logits(row.logits, draft, True)))
     token = draft
     if (target == 0) | (target < roll(dice, 0)[0] * total * _load_probabilities(q, draft, True)):
         masses = _surplus_by_block(row, mark, total, q, C)
         if tl.max(masses) == 0:  # p equals q but for rounding, or q is no distribution: draw from p
-            total = tl.zeros([], tl.float32)
-            masses = masses_within(row, mark, C)
+            total, masses = tl.zeros([], tl.float32), kept
         uniforms = roll(dice, 1)
         block = pick(masses, uniforms[0])
         token = block * C.BLOCK + pick(_surplus(row, mark, total, q, load_block(row, block, C)), uniforms[1])
@@ -135,14 +138,15 @@ def _accept_or_replace(
 def _surplus_by_block(row: Row, mark: Mark, total: tl.tensor, q: tl.tensor, C: Constants) -> tl.tensor:
     listed = list_blocks(row, mark.logit, C)
     for first in range(0, listed, C.CHUNK):
-        store_totals(row, first, listed, _surplus(row, mark, total, q, load_chunk(row, first, listed, C)), C)
+        chunk = load_chunk(row, first, listed, C)
+        store_totals(row, chunk, _surplus(row, mark, total, q, chunk), C)
     return collect_totals(row, mark.logit, C)
 
 
 @triton.jit
 def _surplus(row: Row, mark: Mark, total: tl.tensor, q: tl.tensor, chunk: Chunk) -> tl.tensor:
     """max(p - q, 0). The fma is spelt out, so that a token rounds alike in its block's sum and in the draw."""
-    drafted = _load_probabilities(q, chunk.tokens, chunk.tokens < row.vocab)
+    drafted = _load_probabilities(q + chunk.starts, chunk.offsets, chunk.offsets < row.vocab - chunk.starts)
     return tl.maximum(tl.fma(drafted, -total, weigh_within(row, mark, chunk)), 0.0)
 
 
