@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -23,7 +24,7 @@ def pytest_configure(config):
     for name in list(os.environ):
         if name.startswith("SUREFOOT_") or name in ("VLLM_FLASHINFER_WORKSPACE_BUFFER_SIZE", "FLASHINFER_CUBIN_DIR"):
             del os.environ[name]
-    os.environ["SUREFOOT_CACHE_DIR"] = cache
+    os.environ["SUREFOOT_CACHE_DIR"], config.kernel_cache = cache, Path(cache)
     os.environ["TRITON_INTERPRET"] = "0" if HAS_GPU else "1"
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)

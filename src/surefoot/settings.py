@@ -119,7 +119,3 @@ def validate() -> None:
             warnings.warn(f"{name!r} is not a Surefoot setting. Did you mean {nearest}?", stacklevel=2)
     for setting in ALL:
         setting.get()
-    if AUTOTUNE.get():
-        warnings.warn(
-            f"{AUTOTUNE.name} is on, but it tunes only kernels under @sf.autotune, not Surefoot's.", stacklevel=2
-        )

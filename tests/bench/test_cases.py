@@ -4,9 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from surefoot.bench import attention_contenders, chart, report, timing, workloads
+from surefoot.bench import attention_contenders, chart, report, workloads
 from surefoot.bench.attention_case import AttentionCase
 from surefoot.bench.runner import Result, Timing
+from surefoot.tuning import timing
 from tests.support import DEVICE
 
 
@@ -44,7 +45,8 @@ def test_wall_time_includes_the_wait_and_not_the_reset(monkeypatch):
 
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     runs = {"quick": lambda _: queue(5e-6), "slow": lambda _: queue(50e-6)}
-    assert timing.wall_times(runs, 1, 3, lambda: queue(1.0), wait) == pytest.approx({"quick": 6, "slow": 51})
+    times = timing.wall_times(runs, 2, 3, lambda: queue(1.0), wait)
+    assert {name: time.median for name, time in times.items()} == pytest.approx({"quick": 6, "slow": 51})
 
 
 def test_the_report_gives_times_rates_and_ratios(capsys):

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import surefoot as sf
+from surefoot.attention.hopper.tiles import choose_shapes
 from surefoot.attention.hopper.variants import hopper_variants
 from surefoot.attention.tiles import choose_tilings, shared_bytes
 from surefoot.attention.variants import attention_variants, merge_variant
@@ -54,7 +55,7 @@ def test_decode_and_prefill_stay_within_the_bound_that_chose_their_tiles(gpu, sp
 def test_the_hopper_kernels(head_dim, kv_dtype):
     options = {"page_size": None, "dtype": torch.float16, "softcap": 30, "alibi": True} if head_dim == 64 else {}
     spec = sf.AttentionSpec(q_heads=28, kv_heads=4, head_dim=head_dim, kv_dtype=kv_dtype, **options)
-    variants = hopper_variants(spec, GPUS["h100"])
+    variants = hopper_variants(spec, choose_shapes(spec), GPUS["h100"])
     for variant in (variants.decode, variants.prefill):
         assert compiled_shared_bytes(variant, GPUS["h100"]) > 0
 

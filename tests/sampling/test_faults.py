@@ -94,3 +94,24 @@ def test_logprobs_and_verification_reach_rows_and_slots_past_32_bits(backend):
     by_slot = sf.verify_draft(far[None], tokens[None, :2], temperature=0, backend=backend)
     by_row = sf.verify_draft(far[:, None], tokens[:, None][:, :0], temperature=0, backend=backend)
     assert by_slot.tokens[0].tolist() == by_row.tokens[:, 0].tolist() == tokens.tolist()
+
+
+@pytest.mark.skipif(HAS_GPU, reason="a compiled kernel's passes cannot be counted")
+@pytest.mark.parametrize(
+    ("spread", "parameters", "most"),
+    [
+        (lambda x: 0.01 * x, {"top_k": 5000}, 6),
+        (lambda x: 0.01 * x, {"top_p": 0.5}, 8),
+        (lambda x: x.round(), {"top_p": 0.5}, 6),
+        (lambda x: -(25 * x).clamp(-80, 80).exp(), {"top_k": 5000}, 20),  # over all the exponents
+        (lambda x: -(25 * x).clamp(-80, 80).exp(), {"top_p": 0.3}, 20),
+        (lambda x: x, {"top_k": 15_000, "min_p": 0.01}, 3),  # fewer than k are left
+    ],
+)
+def test_a_hard_row_takes_few_passes(monkeypatch, spread, parameters, most):
+    from surefoot.sampling.kernels import crowded
+
+    passes, survey = [], crowded._survey
+    monkeypatch.setattr(crowded, "_survey", lambda *arguments: passes.append(1) or survey(*arguments))
+    sf.filter_logits(spread(torch.randn(1, 20_000)), backend="triton", **parameters)
+    assert 0 < len(passes) <= most

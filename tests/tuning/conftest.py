@@ -1,10 +1,14 @@
 import pytest
 
+from surefoot.tuning import search, subject
+
 
 @pytest.fixture(autouse=True)
 def cache(monkeypatch, tmp_path):
     monkeypatch.setenv("SUREFOOT_CACHE_DIR", str(tmp_path / "cache"))
-    return tmp_path / "cache"
+    monkeypatch.setattr(search, "_attempted", set())
+    yield tmp_path / "cache"
+    subject.forget_stored()
 
 
 @pytest.fixture

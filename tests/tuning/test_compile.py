@@ -2,17 +2,16 @@
 
 import operator
 
-import pytest
 import torch
 
 import surefoot as sf
 from tests.support import DEVICE, HALF, ints
 
 
-@pytest.mark.filterwarnings("ignore:SUREFOOT_AUTOTUNE is on")
-def test_a_compiled_step_holds_only_opaque_operators_and_runs_no_trial(tuning):
+def test_a_compiled_step_holds_only_opaque_operators_and_runs_no_trial(monkeypatch):
     spec = sf.AttentionSpec(q_heads=2, kv_heads=1, head_dim=16, dtype=HALF)
     attention = sf.PagedAttention(spec, sf.Limits(max_requests=1, max_tokens=1), device=DEVICE, backend="triton")
+    monkeypatch.setenv("SUREFOOT_AUTOTUNE", "on")
     cache = sf.KVCache(*torch.randn(2, 1, 16, 1, 16, device=DEVICE, dtype=HALF))
     batch, q = sf.Batch(ints([0, 1]), ints([9]), ints([[0]])), torch.randn(1, 2, 16, device=DEVICE, dtype=HALF)
     logits, graphs, before = torch.randn(1, 50, device=DEVICE), [], sf.stats()["trials"]

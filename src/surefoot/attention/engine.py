@@ -1,21 +1,21 @@
 """A spec and its limits, bound to a backend on a device. Both public forms of the call run through one."""
 
 import functools
+import warnings
 from typing import NamedTuple
 
 import torch
 
 from surefoot import settings
-from surefoot.attention import value_checks
+from surefoot.attention import tuning, value_checks
 from surefoot.attention.backend import Backend, Call
 from surefoot.attention.batch import Batch
-from surefoot.attention.hopper.backend import HopperBackend
 from surefoot.attention.hopper.tiles import gpu_obstacle, hopper_obstacle
 from surefoot.attention.spec import MAX_HEAD_DIM, AttentionSpec, Limits
 from surefoot.attention.torch_backend import TorchBackend
-from surefoot.attention.triton_backend import TritonBackend
 from surefoot.attention.workspace import Ceiling, ceiling_of, lay_out
 from surefoot.devices import gpu_of, is_capturing
+from surefoot.errors import BundleError
 from surefoot.runtime.backends import Choice, choose, triton_obstacle
 from surefoot.runtime.finder import check_start_up
 
@@ -29,6 +29,7 @@ class Engine(NamedTuple):
     workspace_bytes: int
     backend: Backend
     checks_values: bool
+    notes: tuple[str, ...]  # on what was tuned
 
     def plan(self, workspace: torch.Tensor, batch: Batch) -> None:
         if self.checks_values and not is_capturing(workspace.device):
@@ -50,24 +51,38 @@ def choose_backend(asked: str, device: torch.device, spec: AttentionSpec) -> Cho
         "triton": triton_obstacle(device, spec.dtype, spec.cache_dtype),
         "torch": None,
     }
-    return choose(asked, settings.ATTENTION, obstacles, device)
+    return choose(asked, settings.ATTENTION, obstacles, device, tuning.fastest_backend(spec, device))
 
 
 def engine_for(spec: AttentionSpec, limits: Limits, device: torch.device, choice: Choice) -> Engine:
     """Loads every kernel that the spec can need."""
-    return _engine(spec, limits, device, choice.name, ceiling_of(limits), settings.CHECK.get())
+    tuned = tuning.tuned_tiles(choice.name, spec, device)
+    return _engine(spec, limits, device, choice.name, tuned, ceiling_of(limits), settings.CHECK.get())
 
 
 @functools.cache
 def _engine(
-    spec: AttentionSpec, limits: Limits, device: torch.device, name: str, ceiling: Ceiling, checks_values: bool
+    spec: AttentionSpec,
+    limits: Limits,
+    device: torch.device,
+    name: str,
+    tuned: tuning.Tuned | None,
+    ceiling: Ceiling,
+    checks_values: bool,
 ) -> Engine:
     check_start_up()
     layout = lay_out(spec, limits, gpu_of(device), ceiling)
-    kernels = HopperBackend if name == "hopper" else TritonBackend
-    backend = TorchBackend(spec) if name == "torch" else kernels(spec, limits, layout, device)
-    key = repr((spec, limits, str(device), name, layout.size, checks_values))
-    return ENGINES.setdefault(key, Engine(key, spec, limits, layout.size, backend, checks_values))
+    if tuned:
+        try:
+            backend: Backend = tuning.BACKENDS[name](spec, limits, layout, device, tuned.tiles)
+        except BundleError as error:
+            warnings.warn(f"The default kernels run in place of the tuned ones. {error}", stacklevel=2)
+            tuned = None
+    if not tuned:
+        backend = TorchBackend(spec) if name == "torch" else tuning.BACKENDS[name](spec, limits, layout, device)
+    key = repr((spec, limits, str(device), name, tuned and tuned.tiles, layout.size, checks_values))
+    engine = Engine(key, spec, limits, layout.size, backend, checks_values, tuned.notes if tuned else ())
+    return ENGINES.setdefault(key, engine)
 
 
 def has_kernels(rows: torch.Tensor, *other_dtypes: torch.dtype) -> bool:

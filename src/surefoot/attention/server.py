@@ -2,17 +2,19 @@
 
 import torch
 
-from surefoot import checks
+from surefoot import checks, settings
 from surefoot.attention import operators
 from surefoot.attention.backend import Call
 from surefoot.attention.batch import Batch, tensors_of
 from surefoot.attention.cache import KVCache
 from surefoot.attention.engine import choose_backend, engine_for
 from surefoot.attention.spec import AttentionSpec, Limits, require_spec_and_limits
+from surefoot.attention.tuning import subjects_for
 from surefoot.attention.workspace import ALIGNMENT
-from surefoot.devices import DeviceLike, resolve
+from surefoot.devices import DeviceLike, gpu_of, resolve
 from surefoot.errors import InputError, WorkspaceError
 from surefoot.runtime.finder import check_start_up
+from surefoot.tuning.search import is_tuning, tune_missing
 
 
 class PagedAttention:
@@ -20,7 +22,7 @@ class PagedAttention:
 
     ``workspace`` is a uint8 tensor of at least `workspace_bytes`, which need not be zeroed; without one, the instance
     allocates its own. An instance serves one stream at a time. On the GPU backends, `plan` and the call never wait
-    for the GPU and can be captured in a CUDA graph.
+    for the GPU and can be captured in a CUDA graph. With ``SUREFOOT_AUTOTUNE=on``, this is also where it is tuned.
     """
 
     def __init__(
@@ -36,6 +38,10 @@ class PagedAttention:
         check_start_up()
         self.spec, self.limits, self.device = spec, limits, resolve(device)
         self._choice = choose_backend(backend, self.device, spec)
+        if is_tuning(self.device):
+            named = None if backend == settings.ATTENTION.get() == "auto" else self._choice.name
+            tune_missing(subjects_for(spec, gpu_of(self.device), named), self.device)
+            self._choice = choose_backend(backend, self.device, spec)
         self._engine = engine_for(spec, limits, self.device, self._choice)
         self.backend, self.workspace_bytes = self._choice.name, self._engine.workspace_bytes
         if workspace is None:
@@ -118,7 +124,7 @@ class PagedAttention:
 
     def explain(self) -> str:
         """The backend and tiles that were chosen, and why the other backends were not."""
-        details = [*self._engine.backend.describe(), f"workspace: {self.workspace_bytes:,} bytes"]
+        details = [*self._engine.backend.describe(), *self._engine.notes, f"workspace: {self.workspace_bytes:,} bytes"]
         return self._choice.explain(details)
 
     def _check_inputs(self, q: torch.Tensor, cache: KVCache) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from surefoot.attention.spec import AttentionSpec
 from surefoot.devices import Gpu
 from surefoot.runtime.variant import next_power_of_2
 
-_SMALLEST = 16  # the least extent of a matrix product
+SMALLEST = 16  # the least extent of a matrix product
 _RESERVED_BYTES = 1024  # of shared memory, by the driver for each resident program
 
 
@@ -68,7 +68,7 @@ _FLOAT32 = Tilings(
 
 
 def padded_dim(head_dim: int) -> int:
-    return max(_SMALLEST, next_power_of_2(head_dim))
+    return max(SMALLEST, next_power_of_2(head_dim))
 
 
 def choose_tilings(spec: AttentionSpec, gpu: Gpu) -> Tilings:
@@ -85,6 +85,8 @@ def choose_tilings(spec: AttentionSpec, gpu: Gpu) -> Tilings:
 def shared_bytes(tiling: Tiling, spec: AttentionSpec, gpu: Gpu) -> int:
     """A bound on the shared memory that Triton gives the kernel. The cross-compile tests hold it to that."""
     dims, size = padded_dim(spec.head_dim), spec.dtype.itemsize
+    if tiling.stages == 1 and gpu.arch.startswith("gfx"):  # the operands pass through it one at a time
+        return max(tiling.rows, tiling.keys) * dims * size + 2048
     # The warpgroup instructions of Hopper and Blackwell read their operands from shared memory, which takes a buffer.
     asynchronous = gpu.capability in range(90, 120) and tiling.rows >= 64
     buffers = max(1, tiling.stages - (not asynchronous))
@@ -106,7 +108,7 @@ def _fit(tiling: Tiling, spec: AttentionSpec, gpu: Gpu) -> Tiling:
 def _ever_smaller(tiling: Tiling) -> Iterator[Tiling]:
     """Gives up first what costs the least speed."""
     yield tiling
-    for field, least in (("stages", 2), ("keys", 32), ("rows", 64), ("keys", _SMALLEST), ("rows", _SMALLEST)):
+    for field, least in (("stages", 2), ("keys", 32), ("rows", 64), ("keys", SMALLEST), ("rows", SMALLEST)):
         while (value := getattr(tiling, field)) > least:
             tiling = replace(tiling, **{field: value - 1 if field == "stages" else value // 2})
             yield tiling

@@ -1,6 +1,7 @@
 """The portable backend: `plan` once a step, then `attend` for each lane and `finish` once a layer."""
 
 import functools
+from typing import Any
 
 import torch
 
@@ -23,10 +24,13 @@ _DECODE_ONLY, _PREFILL_ONLY, _BOTH_LANES = args.Crew(1, 0, 0), args.Crew(0, 1, 0
 
 
 class TritonBackend:
-    def __init__(self, spec: AttentionSpec, limits: Limits, layout: Layout, device: torch.device) -> None:
+    def __init__(
+        self, spec: AttentionSpec, limits: Limits, layout: Layout, device: torch.device, tiles: Any = None
+    ) -> None:
+        """``tiles`` are `Tilings` from tuning, in place of the default ones."""
         self._spec, self._limits, self._layout, self._device = spec, limits, layout, device
         gpu = gpu_of(device)
-        self._tilings, variants = self._choose(gpu)
+        self._tilings, variants = self._choose(gpu, tiles)
         self._plan, self._decode, self._prefill, self._finish, _ = load(variants, device)
         self._decode_grid, self._prefill_grid = ((gpu.sms * tiling.programs, 1) for tiling in self._tilings)
         self._finish_grid = (gpu.sms * _FINISH_PROGRAMS_PER_SM, 1)
@@ -36,8 +40,8 @@ class TritonBackend:
         self._caches: dict[Arguments, Arguments] = {}
         self._placed = functools.lru_cache(maxsize=64)(functools.partial(layout.place, tilings=self._tilings))
 
-    def _choose(self, gpu: Gpu) -> tuple[Tilings, AttentionVariants]:
-        tilings = choose_tilings(self._spec, gpu)
+    def _choose(self, gpu: Gpu, tiles: Any) -> tuple[Tilings, AttentionVariants]:
+        tilings = tiles or choose_tilings(self._spec, gpu)
         return tilings, attention_variants(self._spec, tilings, gpu)
 
     def plan(self, workspace: torch.Tensor, batch: Batch) -> None:

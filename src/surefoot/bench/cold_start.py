@@ -13,6 +13,7 @@ from surefoot.deploy.deployment import Deployment
 from surefoot.devices import find_gpu, target_of
 from surefoot.errors import SurefootError
 from surefoot.runtime.cache import writable_cache_dir
+from surefoot.runtime.compiler import child_environment
 
 _SPEC, _VOCAB = AttentionSpec(q_heads=64, kv_heads=8, head_dim=128), 151_936  # Qwen3-32B
 _MOST_STARTS = 3  # each waits seconds for PyTorch
@@ -28,9 +29,8 @@ def median_seconds(repeats: int) -> float:
 
 
 def start_once(folder: Path, device: str) -> float:
-    environment = os.environ | {
+    environment = child_environment() | {
         "PATH": "",
-        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "SUREFOOT_BUNDLE": str(folder),
         "SUREFOOT_COMPILE": "off",
         "SUREFOOT_CACHE_DIR": os.path.join(os.devnull, "cache"),

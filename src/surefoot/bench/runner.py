@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 
-from surefoot.bench import attention_contenders, cold_start, cpu_contenders, sampling_contenders, timing
+from surefoot.bench import attention_contenders, cold_start, cpu_contenders, sampling_contenders
 from surefoot.bench.attention_case import AttentionCase, Layer
+from surefoot.bench.host_time import host_time
 from surefoot.bench.sampling_case import SamplingCase
 from surefoot.bench.workloads import CPU_GROUP, AttentionWorkload, ColdStart, Workload
 from surefoot.errors import InputError
+from surefoot.tuning import timing
 
 OURS = "surefoot"
 _PLANS = 16  # in the graph that times them
@@ -82,14 +84,14 @@ def _run_sampling(case: SamplingCase, rivals: Sequence[str], repeats: int) -> di
     timings, contenders = _checked(case, sampling_contenders.CONTENDERS, rivals)
     timed = _time_on_gpu(case, contenders, timings, repeats)
     for name, time in timing.wall_times(timed, case.layers, repeats, case.reset, torch.cuda.synchronize).items():
-        timings[name].wall_us = time
+        timings[name].wall_us = time.median
     return timings
 
 
 def _run_on_cpu(case: SamplingCase, rivals: Sequence[str], repeats: int) -> dict[str, Timing]:
     timings, contenders = _checked(case, cpu_contenders.CONTENDERS, rivals)
     for name, time in timing.wall_times(contenders, case.layers, repeats, case.reset, torch.cpu.synchronize).items():
-        timings[name].us = timings[name].wall_us = time
+        timings[name].us = timings[name].wall_us = time.median
     return timings
 
 
@@ -120,8 +122,8 @@ def _time_on_gpu(
         with _noting_failure(timings, name):
             graphs[name] = timing.capture(contender, case.layers)
     for name, time in timing.graph_times(graphs, case.layers, repeats, case.reset).items():
-        timings[name].us = time
-        timings[name].host_us = timing.host_time(contenders[name], case.layers, case.reset)
+        timings[name].us = time.median
+        timings[name].host_us = host_time(contenders[name], case.layers, case.reset)
     return {name: contenders[name] for name in graphs}
 
 
@@ -136,4 +138,4 @@ def _noting_failure(timings: dict[str, Timing], name: str) -> Iterator[None]:
 def _plan_time(case: AttentionCase, repeats: int) -> float:
     attention, batch = attention_contenders.surefoot_planned(case)
     graph = timing.capture(lambda _: attention.plan(batch), _PLANS)
-    return timing.graph_times({OURS: graph}, _PLANS, repeats, case.reset)[OURS]
+    return timing.graph_times({OURS: graph}, _PLANS, repeats, case.reset)[OURS].median

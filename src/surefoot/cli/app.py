@@ -13,6 +13,7 @@ from surefoot.cli.bench import bench
 from surefoot.cli.doctor import doctor
 from surefoot.cli.generate import generate
 from surefoot.cli.terminal import log
+from surefoot.cli.tune import tune
 from surefoot.cli.workspace import workspace
 from surefoot.errors import SettingsError, SurefootError
 
@@ -20,6 +21,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(generate)
 app.command()(workspace)
 app.add_typer(bundle.app, name="bundle")
+app.command()(tune)
 app.command()(doctor)
 app.command()(bench)
 

@@ -63,15 +63,11 @@ def verify(folder: Annotated[str, typer.Argument(metavar="DIR")], as_json: optio
 
 
 def _targets(names: list[str]) -> "list[Gpu]":
-    from surefoot.devices import target_of
-
     targets = []
     for gpu in map(options.parse_target, names) if names else [options.local_gpu()]:
         if gpu is None:
             raise InputError("This host has no GPU, so say which the bundle is for, as in --target h100.")
-        if (target := target_of(gpu)) is None:
-            raise InputError(f"No bundle can be built for {gpu.name} ({gpu.arch}); it must compile into its cache.")
-        targets.append(target)
+        targets.append(options.bundle_target(gpu))
     return targets
 
 

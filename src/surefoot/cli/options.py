@@ -70,6 +70,14 @@ def parse_target(text: str) -> "Gpu":
     return GPUS[text.lower()]
 
 
+def bundle_target(gpu: "Gpu") -> "Gpu":
+    from surefoot.devices import target_of
+
+    if (target := target_of(gpu)) is None:
+        raise InputError(f"No bundle can be built for {gpu.name} ({gpu.arch}); it must compile into its cache.")
+    return target
+
+
 def local_gpu() -> "Gpu | None":
     import torch
 

@@ -3,17 +3,19 @@
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from surefoot.deploy.deployment import Deployment, deployments_in
+from surefoot.deploy.tuning import winning_variants
 from surefoot.errors import BundleError
 from surefoot.runtime import files
 from surefoot.runtime.cache import Found, Job, compile_all
 from surefoot.runtime.compiler import triton_version
 from surefoot.runtime.finder import Miss, search
 from surefoot.runtime.store import MANIFEST, Binary, Store, editing, key_of
+from surefoot.tuning import table
 
 #: Passes results through, given how many there will be.
 Track = Callable[[Iterable[Found], int], Iterable[Found]]
@@ -34,12 +36,16 @@ class Audit(NamedTuple):
 
 
 def build(
-    folder: Path, deployments: Sequence[Deployment], workers: int | None = None, track: Track = lambda found, _: found
+    folder: Path,
+    deployments: Sequence[Deployment],
+    workers: int | None = None,
+    track: Track = lambda found, _: found,
+    tuned: Mapping[table.Key, table.Result] | None = None,
 ) -> Built:
     """Make ``folder`` whole for ``deployments`` and for those that it already has. Only the last step changes it.
 
     Kernels from another Triton are replaced, and those that nothing needs are removed, so the bytes depend on the
-    deployments, the release and the toolchain alone.
+    deployments, the tuning results, the release and the toolchain alone. ``tuned`` are added to the bundle's results.
     """
     existing = _open(folder) if os.path.lexists(folder / MANIFEST) else Store(folder)
     if existing.entries and not existing.deployments:
@@ -63,7 +69,8 @@ def build(
         except BundleError:
             return False
 
-    jobs = [job for job in _jobs_of(wanted) if not is_held(job)]
+    winners = {**table.results_in(folder), **(tuned or {})}
+    jobs = [job for job in _jobs_of(wanted, winners) if not is_held(job)]
     try:
         _require_writable(folder)
         results = list(track(compile_all(jobs, is_current, workers), len(jobs))) if jobs else []
@@ -73,8 +80,10 @@ def build(
             wanted += deployments_in(bundle)  # another build may have added some meanwhile
             records = {json.dumps(each.record(), sort_keys=True) for each in wanted}
             bundle.deployments = [json.loads(record) for record in sorted(records)]
-            outdated = bundle.entries.keys() - {key_of(*job) for job in _jobs_of(wanted)}
+            outdated = bundle.entries.keys() - {key_of(*job) for job in _jobs_of(wanted, winners)}
             bundle.entries = {key: entry for key, entry in bundle.entries.items() if key not in outdated}
+            if tuned:  # should this be the last thing written, a winner that is missing costs only a warning
+                table.add_to(folder, tuned)
     except OSError as error:
         raise BundleError(f"The bundle {folder} cannot be written: {files.reason(error)}.") from None
     return Built(len(jobs), sum(result.compiled for result in results), len(outdated))
@@ -92,8 +101,10 @@ def verify(folder: Path) -> Audit:
             name = entry.get("variant", key) if isinstance(entry, dict) else key
             problems[key] = Miss(f"{key.partition('/')[0]:.20} {name!s:.400}", str(error))
     reported = {key.rpartition("/")[0] for key in problems}
+    winners = table.results_in(folder)
     for deployment in deployments:
-        for variant, miss in search([bundle], deployment.variants(), deployment.gpu).misses.items():
+        needed = [job.variant for job in _jobs_of([deployment], winners)]
+        for variant, miss in search([bundle], needed, deployment.gpu).misses.items():
             key = key_of(variant, deployment.gpu.arch)
             if key.rpartition("/")[0] not in reported:
                 problems[key] = miss
@@ -101,7 +112,7 @@ def verify(folder: Path) -> Audit:
         raise BundleError(f"{folder} holds no kernels.")
 
     distinct = [dict(toolchain) for toolchain in sorted(toolchains)]
-    names = {MANIFEST, *bundle.file_names()}
+    names = {MANIFEST, table.FILE, *bundle.file_names()}
     size = sum(path.stat().st_size for path in folder.iterdir() if path.name in names and path.is_file())
     return Audit(deployments, len(bundle.entries), size, distinct, list(problems.values()))
 
@@ -115,8 +126,9 @@ def _open(folder: Path) -> Store:
         raise BundleError(f"{error} Copy the bundle again, or build its models into an empty folder.") from None
 
 
-def _jobs_of(deployments: Sequence[Deployment]) -> list[Job]:
-    return list(dict.fromkeys(Job(variant, each.gpu.arch) for each in deployments for variant in each.variants()))
+def _jobs_of(deployments: Sequence[Deployment], winners: Mapping[table.Key, table.Result]) -> list[Job]:
+    needs = ((each.gpu, [*each.variants(), *winning_variants(each, winners)]) for each in deployments)
+    return list(dict.fromkeys(Job(variant, gpu.arch) for gpu, variants in needs for variant in variants))
 
 
 def _require_writable(folder: Path) -> None:

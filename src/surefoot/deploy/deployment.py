@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from surefoot import checks
-from surefoot.attention.hopper.tiles import hopper_obstacle
+from surefoot.attention.hopper.tiles import choose_shapes, hopper_obstacle
 from surefoot.attention.hopper.variants import hopper_variants
 from surefoot.attention.spec import FP8, AttentionSpec
 from surefoot.attention.tiles import choose_tilings
@@ -46,9 +46,9 @@ class Deployment:
         """For every backend that can serve, so that no setting finds a gap; and for dense K/V, as in Transformers."""
         found: list[Variant] = []
         for paged in self.specs:
-            for spec in (paged, replace(paged, page_size=None), replace(paged, page_size=None, kv_dtype=None)):
+            for spec in forms_of(paged):
                 if not hopper_obstacle(spec, self.gpu):
-                    found += hopper_variants(spec, self.gpu)
+                    found += hopper_variants(spec, choose_shapes(spec), self.gpu)
                 found += attention_variants(spec, choose_tilings(spec, self.gpu), self.gpu)
             found.append(merge_variant(paged.head_dim, paged.dtype, self.gpu))
             for dtype in (torch.float32, paged.dtype):
@@ -61,6 +61,10 @@ class Deployment:
     def record(self) -> dict[str, Any]:
         specs = [record_spec(spec) for spec in self.specs]
         return {"family": self.family, "specs": specs, "vocab": self.vocab, "target": self.gpu.name}
+
+
+def forms_of(paged: AttentionSpec) -> tuple[AttentionSpec, ...]:
+    return paged, replace(paged, page_size=None), replace(paged, page_size=None, kv_dtype=None)
 
 
 def deployments_in(store: Store) -> list[Deployment]:

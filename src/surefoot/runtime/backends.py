@@ -24,13 +24,26 @@ class Choice(NamedTuple):
         return "\n".join([f"backend: {self.name}", *(f"  {line}" for line in details), *lost])
 
 
-def choose(asked: str, setting: Setting[str], obstacles: Mapping[str, str | None], device: torch.device) -> Choice:
+class Measured(NamedTuple):
+    """The backend that tuning found fastest."""
+
+    name: str
+    evidence: str
+
+
+def choose(
+    asked: str,
+    setting: Setting[str],
+    obstacles: Mapping[str, str | None],
+    device: torch.device,
+    measured: Measured | None = None,
+) -> Choice:
     """Pick from ``obstacles``, which lists the backends fastest first, each with what stops it or None."""
     if asked != "auto" and asked not in list(obstacles):
         raise InputError(f"backend is {asked!r}; it must be one of auto, {', '.join(obstacles)}.")
     name = setting.get() if asked == "auto" else asked
     if name == "auto":
-        return _fastest(obstacles, device)
+        return _fastest(obstacles, device, measured)
     request = f"{setting.name}={name}" if asked == "auto" else f"backend={name!r}"
     if obstacles[name]:
         error = SettingsError if asked == "auto" else InputError
@@ -38,9 +51,12 @@ def choose(asked: str, setting: Setting[str], obstacles: Mapping[str, str | None
     return Choice(name, {other: why or f"{request} was asked for" for other, why in obstacles.items() if other != name})
 
 
-def _fastest(obstacles: Mapping[str, str | None], device: torch.device) -> Choice:
+def _fastest(obstacles: Mapping[str, str | None], device: torch.device, measured: Measured | None) -> Choice:
     if device.type == "cpu" and not obstacles["triton"]:
         obstacles = {**obstacles, "triton": "on the CPU it is interpreted, which is only for tests"}
+    if measured and not obstacles[measured.name]:
+        reason = f"{measured.name} was timed faster or level: {measured.evidence}"
+        return Choice(measured.name, {name: why or reason for name, why in obstacles.items() if name != measured.name})
     name = next(name for name, obstacle in obstacles.items() if not obstacle)
     if name == "torch" and device.type == "cuda":
         warnings.warn(f"Surefoot falls back to PyTorch, which is slower: {obstacles['triton']}.", stacklevel=2)

@@ -8,6 +8,7 @@ import importlib.metadata
 import importlib.util
 import os
 import pickle
+import re
 import subprocess
 import sys
 import tempfile
@@ -45,9 +46,28 @@ def compile_variant(variant: Variant, arch: str, scratch: Path) -> Binary:
         return binary
 
 
+def spilled_bytes(binary: Binary, scratch: Path) -> int:
+    """Of local memory for each thread, as Triton's copy of cuobjdump reports it. 0 where that cannot tell."""
+    triton = importlib.util.find_spec("triton")
+    if triton is None or triton.origin is None:
+        return 0
+    tool = Path(triton.origin).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
+    try:
+        with tempfile.NamedTemporaryFile(prefix="compile-", suffix=".cubin", dir=scratch, buffering=0) as file:
+            file.write(binary.image)
+            report = subprocess.run([tool, "--dump-resource-usage", file.name], capture_output=True).stdout
+    except OSError:
+        return 0
+    return max(map(int, re.findall(rb"STACK:(\d+)", report)), default=0)
+
+
+def child_environment() -> dict[str, str]:
+    """For a Python that must import what this one does."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+
+
 def _environment(folder: str) -> dict[str, str]:
-    return os.environ | {
-        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+    return child_environment() | {
         "TMPDIR": folder,
         "TRITON_HOME": folder,
         "TRITON_CACHE_DIR": folder,

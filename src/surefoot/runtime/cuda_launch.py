@@ -44,7 +44,9 @@ class _Launch:
     def __init__(self, kernel: "CudaKernel", buffer: ctypes.Array[ctypes.c_char]) -> None:
         constants, threads = kernel.variant.constants, 32 * kernel.binary.warps
         # A launch takes none of these, the first, or both: a GPU with clusters has PDL.
-        attributes = (_LaunchAttribute * 2)((_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)), (_CLUSTER_DIMENSION, (1, 1, 1)))
+        attributes = (_LaunchAttribute * 2)(
+            _LaunchAttribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)), _LaunchAttribute(_CLUSTER_DIMENSION, (1, 1, 1))
+        )
         self._cluster = attributes[1].value if getattr(constants, "CLUSTERS", False) else None
         self._config = _LaunchConfig(
             1, 1, 1, threads, 1, 1, kernel.binary.shared_bytes, None, attributes, constants.PDL
@@ -117,6 +119,7 @@ class CudaPair(_Launcher):
 
     def __init__(self, first: CudaKernel, second: CudaKernel, device: int) -> None:
         super().__init__(second.variant, device)
+        self._name = f"{first.variant.function} and {second.variant.function}"
         self._launches = _Launch(first, self._buffer), _Launch(second, self._buffer)
 
     def __call__(self, first_grid: Grid, second_grid: Grid, *values: Any) -> None:

@@ -27,8 +27,8 @@ class Search(NamedTuple):
     misses: dict[Variant, Miss]
 
 
-def find(variants: Sequence[Variant], gpu: Gpu, driver: int | None = None) -> list[Found]:
-    """``driver`` is the CUDA major version that must run them."""
+def find(variants: Sequence[Variant], gpu: Gpu, driver: int | None = None, *, quiet: bool = False) -> list[Found]:
+    """``driver`` is the CUDA major version that must run them. Unless ``quiet``, a gap in the bundles is a warning."""
     stores = bundles()
     binaries, misses = search(stores, variants, gpu, driver)
     missing: dict[Variant, Miss] = {}
@@ -38,7 +38,7 @@ def find(variants: Sequence[Variant], gpu: Gpu, driver: int | None = None) -> li
     if missing and (obstacle := compiler_obstacle()):
         problem = f"These kernels are not built for {gpu.arch}, and {obstacle}."
         raise BundleError(f"{problem}\n{describe_misses(missing.values())}\n{how_to_build(gpu, stores)}")
-    if misses and stores:
+    if misses and stores and not quiet:
         problem = f"No bundle supplies these kernels for {gpu.arch}, so they come from the cache or the compiler."
         warnings.warn(f"{problem}\n{describe_misses(misses.values())}\n{how_to_build(gpu, stores)}", stacklevel=2)
 

@@ -5,12 +5,15 @@ import functools
 import torch
 
 from surefoot import settings
+from surefoot.devices import gpu_of
 from surefoot.runtime.backends import Choice, choose, triton_obstacle
 from surefoot.runtime.finder import check_start_up
 from surefoot.sampling.kernels.arguments import MOST_ALTERNATIVES
 from surefoot.sampling.torch_backend import TorchBackend
 from surefoot.sampling.triton_backend import TritonBackend
+from surefoot.sampling.tuning import SamplerBackends
 from surefoot.sampling.variants import MAX_VOCAB
+from surefoot.tuning.subject import measured_backend
 
 Backend = TritonBackend | TorchBackend
 
@@ -20,7 +23,8 @@ def choose_backend(asked: str, vocab: int, device: torch.device, alternatives: i
     obstacle = vocab_obstacle(vocab) or triton_obstacle(device, torch.float32)
     if alternatives > MOST_ALTERNATIVES:
         obstacle = f"top is {alternatives:,}, and the kernels rank at most {MOST_ALTERNATIVES:,} alternatives"
-    return choose(asked, settings.SAMPLER, {"triton": obstacle, "torch": None}, device)
+    measured = None if obstacle else measured_backend(SamplerBackends(vocab, gpu_of(device)))
+    return choose(asked, settings.SAMPLER, {"triton": obstacle, "torch": None}, device, measured)
 
 
 def vocab_obstacle(vocab: int) -> str | None:

@@ -143,7 +143,7 @@ def _per_row(name: str, value: Tensor, dtypes: tuple[torch.dtype, ...], rows: _R
 class _Kind(NamedTuple):
     name: str
     dtype: torch.dtype  # of a tensor that needs no converting
-    number: type  # likewise, of a number from 0 to `most`
+    number: type[float]  # likewise, of a number from 0 to `most`
     most: float
     convert: Callable[[str, Any, _Rows], Any]  # checks and converts any other value
 

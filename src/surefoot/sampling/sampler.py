@@ -3,14 +3,16 @@
 import torch
 from torch import Tensor
 
-from surefoot import checks
-from surefoot.devices import DeviceLike, resolve
+from surefoot import checks, settings
+from surefoot.devices import DeviceLike, gpu_of, resolve
 from surefoot.errors import InputError
 from surefoot.runtime.finder import check_start_up
 from surefoot.sampling import operators
 from surefoot.sampling.backends import backend_for, choose_backend
 from surefoot.sampling.parameters import drafts_for, fresh_seeds, logits_for, parameters_for
 from surefoot.sampling.results import Logprobs, Verified
+from surefoot.sampling.tuning import SamplerBackends
+from surefoot.tuning.search import is_tuning, tune_missing
 
 
 def sample(
@@ -113,6 +115,9 @@ class Sampler:
         check_start_up()
         self.dtype, self.device = dtype, resolve(device)
         self._choice = choose_backend(backend, self.vocab, self.device)
+        if is_tuning(self.device) and backend == settings.SAMPLER.get() == "auto" and self._choice.name == "triton":
+            tune_missing([SamplerBackends(self.vocab, gpu_of(self.device))], self.device)
+            self._choice = choose_backend(backend, self.vocab, self.device)
         self.backend = self._choice.name
         self._implementation = backend_for(self.backend, self.vocab, dtype, self.device)
         scratch_bytes = self._implementation.scratch_bytes(self.max_rows)

@@ -11,6 +11,7 @@ from surefoot.devices import resolve
 from surefoot.runtime.loader import count_trial
 from surefoot.tuning import trials
 from surefoot.tuning.pruning import Config, failure, name_of
+from surefoot.tuning.timing import Time
 
 
 class TrialOptions(NamedTuple):
@@ -53,9 +54,7 @@ class Call:
             config.pre_hook(self.named | options)
         return self.kernel.run(*self.arguments, **self.keywords, **options)
 
-    def try_each(
-        self, configs: Sequence[Config], options: TrialOptions
-    ) -> tuple[dict[str, trials.Time], dict[str, str]]:
+    def try_each(self, configs: Sequence[Config], options: TrialOptions) -> tuple[dict[str, Time], dict[str, str]]:
         """By name, the times of the configs that ran, and what stopped the others. The tensors end as they began."""
         timer = options.do_bench or trials.timer_for(self.device, options.warmup, options.rep, options.use_cuda_graph)
         before = trials.Snapshot(self.named.values())

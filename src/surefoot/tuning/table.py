@@ -7,7 +7,7 @@ import hashlib
 import json
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,6 +28,10 @@ class Key(NamedTuple):
     kernel: str  # its name, and a hash of its source and its candidates
     bucket: str
 
+    def digest(self) -> str:
+        """For the names of files."""
+        return hashlib.sha256(repr(self).encode()).hexdigest()[:16]
+
 
 class Result(NamedTuple):
     winner: str  # only ever compared with the candidates' names, so a table cannot make anything else run
@@ -39,10 +43,14 @@ class Result(NamedTuple):
         return f"{self.us:.1f} µs, and the default {default}"
 
 
+def folders() -> tuple[Path, ...]:
+    return *settings.BUNDLE.get(), settings.CACHE_DIR.get()
+
+
 def look_up(key: Key) -> tuple[Result, Path] | None:
     """From the first bundle that has it, else from the cache."""
-    for folder in (*settings.BUNDLE.get(), settings.CACHE_DIR.get()):
-        if result := _result_in(folder, key):
+    for folder in folders():
+        if result := results_in(folder).get(key):
             return result, folder / FILE
     return None
 
@@ -55,20 +63,13 @@ class Turn(NamedTuple):
 
     def earlier(self) -> tuple[Result, Path] | None:
         """What another process found while this one waited."""
-        result = _result_in(self.folder, self.key)
+        result = results_in(self.folder).get(self.key)
         return result and (result, self.folder / FILE)
 
     def save(self, result: Result) -> None:
-        gpu, kernel, bucket = self.key
         try:
             with files.locked_if_possible(self.folder / "locks" / FILE):
-                try:
-                    results = _read(self.folder / FILE)
-                except ValueError:
-                    results = {}
-                results.setdefault(gpu, {}).setdefault(kernel, {})[bucket] = result._asdict()
-                table = {"format": FORMAT, "version": VERSION, "results": results}
-                files.write(self.folder / FILE, json.dumps(table, indent=1, sort_keys=True).encode() + b"\n")
+                add_to(self.folder, {self.key: result})
         except OSError as error:
             warnings.warn(f"A tuning result could not be saved in {self.folder}: {files.reason(error)}.", stacklevel=2)
 
@@ -76,17 +77,35 @@ class Turn(NamedTuple):
 @contextmanager
 def turn_to_tune(key: Key) -> Iterator[Turn]:
     folder = writable_cache_dir()
-    with files.locked_if_possible(folder / "locks" / f"tune-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"):
+    with files.locked_if_possible(folder / "locks" / f"tune-{key.digest()}"):
         yield Turn(key, folder)
 
 
-def _result_in(folder: Path, key: Key) -> Result | None:
+def results_in(folder: Path) -> dict[Key, Result]:
+    """A table that cannot be read counts as empty, with a warning."""
     try:
-        found = _read(folder / FILE).get(key.gpu, {}).get(key.kernel, {}).get(key.bucket)
+        results = _read(folder / FILE)
     except (OSError, ValueError) as error:
         warnings.warn(f"The tuning table {folder / FILE} is ignored: {files.reason(error)}.", stacklevel=2)
-        return None
-    return Result(found["winner"], found["us"], found["default_us"]) if found else None
+        return {}
+    return {
+        Key(gpu, kernel, bucket): Result(found["winner"], found["us"], found["default_us"])
+        for gpu, kernels in results.items()
+        for kernel, buckets in kernels.items()
+        for bucket, found in buckets.items()
+    }
+
+
+def add_to(folder: Path, added: Mapping[Key, Result]) -> None:
+    """The caller keeps other writers out. A damaged table is replaced."""
+    try:
+        results = _read(folder / FILE)
+    except ValueError:
+        results = {}
+    for (gpu, kernel, bucket), result in added.items():
+        results.setdefault(gpu, {}).setdefault(kernel, {})[bucket] = result._asdict()
+    table = {"format": FORMAT, "version": VERSION, "results": results}
+    files.write(folder / FILE, json.dumps(table, indent=1, sort_keys=True).encode() + b"\n")
 
 
 def _read(path: Path) -> Results:

@@ -3,25 +3,18 @@
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from surefoot.tuning.timing import LEAST_GAIN, Time
 
 #: As `triton.testing.do_bench`: given a launch and ``quantiles``, it returns milliseconds.
 Timer = Callable[..., Any]
 
 _QUANTILES = (0.5, 0.2, 0.8)
-_LEAST_GAIN = 0.02  # a GPU's clock drifts by about this much between trials
 _CPU_RUNS = 3
-
-
-class Time(NamedTuple):
-    """Microseconds."""
-
-    median: float
-    low: float
-    high: float
 
 
 def measure(launch: Callable[[], object], timer: Timer) -> Time:
@@ -33,7 +26,7 @@ def winner_among(times: Mapping[str, Time], default: str) -> str:
     best = min(times, key=lambda name: times[name].median)
     if default not in times:
         return best
-    clear = times[best].high < times[default].low and times[best].median < (1 - _LEAST_GAIN) * times[default].median
+    clear = times[best].high < times[default].low and times[best].median < (1 - LEAST_GAIN) * times[default].median
     return best if clear else default
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from surefoot.attention.hopper.tiles import choose_shapes, plan_tilings
+from surefoot.attention.hopper.tiles import Shapes, choose_shapes, plan_tilings
 from surefoot.attention.hopper.variants import box_of, hopper_variants
 from surefoot.attention.kernels.arguments import Crew, Pool
 from surefoot.attention.layouts import Scaled, pool_of
@@ -18,21 +18,24 @@ _DECODERS = 0.33  # the share of the SMs that begin on a mixed batch's decodes: 
 
 
 class HopperBackend(TritonBackend):
-    def __init__(self, spec: AttentionSpec, limits: Limits, layout: Layout, device: torch.device) -> None:
-        super().__init__(spec, limits, layout, device)
+    def __init__(
+        self, spec: AttentionSpec, limits: Limits, layout: Layout, device: torch.device, tiles: Shapes | None = None
+    ) -> None:
+        super().__init__(spec, limits, layout, device, tiles)
         # Stands in for an empty cache. No item has keys then, but TMA touches the base even to read zeros outside it.
         self._no_cache = torch.empty(spec.head_dim, dtype=spec.cache_dtype, device=device)
         self._crew = Crew(1, 1, round(_DECODERS * layout.sms))
 
-    def _choose(self, gpu: Gpu) -> tuple[Tilings, AttentionVariants]:
-        return plan_tilings(self._spec, gpu), hopper_variants(self._spec, gpu)
+    def _choose(self, gpu: Gpu, tiles: Shapes | None) -> tuple[Tilings, AttentionVariants]:
+        self._shapes = tiles or choose_shapes(self._spec)
+        return plan_tilings(self._spec, self._shapes, gpu), hopper_variants(self._spec, self._shapes, gpu)
 
     def describe(self) -> list[str]:
         steps = f"a step with query lengths up to {self._longest_decode}", "any other step"
         return [
             f"{step}: {shape.rows} rows by {shape.keys} keys, {shape.stages} stages, "
             f"{self._layout.sms * shape.programs} workers of {shape.tiling.warps} warps"
-            for step, shape in zip(steps, choose_shapes(self._spec), strict=True)
+            for step, shape in zip(steps, self._shapes, strict=True)
         ]
 
     def _cache_arguments(self, k: Scaled, v: Scaled) -> Arguments:

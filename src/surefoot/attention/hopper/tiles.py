@@ -93,9 +93,9 @@ def choose_shapes(spec: AttentionSpec) -> Shapes:
     return _SHAPES[spec.head_dim, spec.cache_dtype.itemsize]
 
 
-def plan_tilings(spec: AttentionSpec, gpu: Gpu) -> Tilings:
+def plan_tilings(spec: AttentionSpec, shapes: Shapes, gpu: Gpu) -> Tilings:
     """What the plan is made for. The workspace is sized for the portable kernels' rows, so no tile may have fewer."""
-    portable, (narrow, wide) = choose_tilings(spec, gpu), choose_shapes(spec)
+    portable, (narrow, wide) = choose_tilings(spec, gpu), shapes
     prefill_rows = max(wide.rows, portable.prefill.rows)
     return Tilings(replace(narrow.tiling, rows=portable.decode.rows), replace(wide.tiling, rows=prefill_rows))
 

@@ -1,7 +1,7 @@
 """Declares the `hopper` backend's kernels. It shares `plan`, `finish` and `append` with the portable one."""
 
 from surefoot.attention.hopper.kernels.arguments import BOX_SLOTS, HopperConstants, Maps
-from surefoot.attention.hopper.tiles import Shape, choose_shapes, plan_tilings
+from surefoot.attention.hopper.tiles import Shape, Shapes, plan_tilings
 from surefoot.attention.spec import AttentionSpec
 from surefoot.attention.tiles import choose_tilings
 from surefoot.attention.variants import AttentionVariants, attention_variants
@@ -16,10 +16,10 @@ def box_of(spec: AttentionSpec) -> tuple[int, int, int, int]:
     return 1, 1, BOX_SLOTS, min(spec.head_dim, _WIDEST_SWIZZLE // spec.cache_dtype.itemsize)
 
 
-def hopper_variants(spec: AttentionSpec, gpu: Gpu) -> AttentionVariants:
+def hopper_variants(spec: AttentionSpec, shapes: Shapes, gpu: Gpu) -> AttentionVariants:
     portable = attention_variants(spec, choose_tilings(spec, gpu), gpu)
-    prefill_rows = plan_tilings(spec, gpu).prefill.rows
-    narrow, wide = (_attend(spec, shape, prefill_rows, portable.decode) for shape in choose_shapes(spec))
+    prefill_rows = plan_tilings(spec, shapes, gpu).prefill.rows
+    narrow, wide = (_attend(spec, shape, prefill_rows, portable.decode) for shape in shapes)
     return portable._replace(decode=narrow, prefill=wide)
 
 

@@ -45,7 +45,7 @@ def _estimate(recipe: Recipe, heads: tl.tensor, census: Census, limits: tl.tenso
     vectors, long_items, long_blocks = items, items, items
     for first in range(0, census.tiles, _AT_ONCE * _BLOCK):
         for part in tl.static_range(_AT_ONCE):
-            index = tl.broadcast_to(first + part * _BLOCK + tl.arange(0, _BLOCK)[None, :], items.shape)
+            index = tl.broadcast_to(tl.arange(0, _BLOCK)[None, :] + first + part * _BLOCK, items.shape)
             blocks = tl.load(recipe.tile_blocks + index, mask=index < census.tiles, other=0)
             rows = tl.load(recipe.tile_rows + index, mask=index < census.tiles, other=0)
             pieces = tl.cdiv(blocks, limits[:, None]).to(tl.float32)

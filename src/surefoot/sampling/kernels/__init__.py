@@ -2,7 +2,6 @@
 
 `summarise` reads the logits once, on all SMs, and keeps the maximum and the mass of each block of tokens. One program
 per row then works on those summaries, and goes back to the logits only for blocks whose maximum shows that they matter.
-
-That program's time is a chain of reductions and round trips to the L2, each of a few hundred cycles, and, on a hard
-row, of passes over the logits. The code is arranged to need few of each.
+Its time is a chain of reductions and round trips to the L2, each of a few hundred cycles. A hard row adds passes over
+the logits, which a team of programs may share.
 """

@@ -39,13 +39,15 @@ def close_in(row: Row, bracket: Bracket, target: tl.tensor, BY_MASS: tl.constexp
     reached, above, step = row.vocab.to(tl.float32), tl.zeros([], tl.float32), 0  # counts, whatever the target is
     while (bracket.low < bracket.high) & ((reached - above > C.SHORTLIST) | (step == 0)):
         if BY_MASS:
-            pivot = halfway(bracket)
-        else:  # aim past the cut, to bring in the end that is further from it
-            aim = target + tl.where(reached - target > target - above, 0.25, -0.25) * C.SHORTLIST
+            pivot = halfway(bracket, step)
+        else:  # aim a little above the cut until that end is near, and then a little below
+            aim = target + tl.where(target - above > C.SHORTLIST // 2, -0.25, 0.25) * C.SHORTLIST
             pivot = guess(Bracket(bracket.low, bracket.high, reached, above), aim, step)
         if step == 0:  # the floor may be far below every logit
             least_maximum = lowest(tl.where(row.maxima >= bracket.low, row.maxima, INF))
             pivot = tl.maximum(pivot, least_maximum)
+        if (step == 2) & (bracket.reached == INF):  # nothing has reached the target yet, and perhaps nothing does
+            pivot = bracket.low
         survey = _survey(row, pivot, BY_MASS, C)
         if survey.amount >= target:
             bracket, reached = Bracket(survey.least_kept, bracket.high, survey.amount, bracket.above), survey.count
@@ -57,6 +59,8 @@ def close_in(row: Row, bracket: Bracket, target: tl.tensor, BY_MASS: tl.constexp
 
 @triton.jit
 def _survey(row: Row, pivot: tl.tensor, BY_MASS: tl.constexpr, C: Constants) -> Survey:
+    """One by mass is for a team of one: shared out, its sum would round differently for each size."""
+    tl.static_assert(not (BY_MASS and C.CLUSTERS))
     counts = tl.zeros_like(column_owners(C))
     masses = counts.to(tl.float64)  # a long row has hundreds of chunks, and top-p is promised to 1e-5
     least, most = tl.full(counts.shape, INF, tl.float32), tl.full(counts.shape, -INF, tl.float32)
@@ -78,7 +82,7 @@ def _survey(row: Row, pivot: tl.tensor, BY_MASS: tl.constexpr, C: Constants) -> 
 
 @triton.jit
 def _pooled(row: Row, own: Survey, C: Constants) -> Survey:
-    """The team's survey by count. One by mass is never shared out, since its sum would round differently."""
+    """The team's survey by count."""
     for field in tl.static_range(1, 4):
         tl.store(row.totals + field * _TEAM + row.team.rank, own[field])
     meet(row.team, C)

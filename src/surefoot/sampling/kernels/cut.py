@@ -34,13 +34,14 @@ def find_cut(row: Row, floor: Mark, target: tl.tensor, BY_MASS: tl.constexpr, C:
     """Among the tokens within ``floor``, which must be above -inf. It keeps them all if they fall short."""
     floor, zero = stricter(floor, raise_floor(row, floor.logit, target, BY_MASS, C)), tl.zeros([], tl.float32)
     row, bracket = narrowed(row, floor, C), Bracket(floor.logit, row.top, zero + INF, zero)
-    found, crowded = 0, True
+    found, crowded, may_fit = tl.full([], C.SHORTLIST + 1, tl.int32), True, (target <= C.SHORTLIST) | BY_MASS
     while crowded:
-        found = gather(row, down_to(bracket.low), bracket.high, C)
+        if may_fit:
+            found = gather(row, down_to(bracket.low), bracket.high, C)
         crowded = found > C.SHORTLIST
         if crowded:
             bracket = close_in(row, bracket, target, BY_MASS, C)
-            crowded = bracket.low < bracket.high
+            crowded, may_fit = bracket.low < bracket.high, True
 
     fits = found <= C.SHORTLIST
     shortlist = load_shortlist(row, tl.where(fits, found, 0), C.SHORTLIST)

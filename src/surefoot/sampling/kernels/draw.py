@@ -38,7 +38,7 @@ def draw(
     index = tl.program_id(0).to(tl.int64)
     heat, filters = load_temperature(temperature, index), load_filters(top_k, top_p, min_p, index, logits.vocab)
     dice = Dice(load_seed(seeds, index), load_parameter(positions, index), SAMPLING)
-    team = Team(tl.program_id(1), tl.where(_may_need_passes(filters) & ~heat.is_greedy, tl.num_programs(1), 1))
+    team = Team(tl.program_id(1), tl.where(_may_have_team(filters) & ~heat.is_greedy, tl.num_programs(1), 1))
     if team.rank < team.size:
         wait_for_previous_kernel(C.PDL)
         row = open_row(logits, scratch, index, heat.value, team, C)
@@ -62,7 +62,8 @@ def draw_token(row: Row, filters: Filters, dice: Dice, C: Constants) -> tl.tenso
         in_doubt = ~surely_kept(row, place_of(row, token), mark.logit, filters, C)
     if in_doubt & (k > 0):
         cut = find_cut(row, mark, k, False, C)
-        mark, in_doubt = cut.mark, ~cut.is_whole | _may_need_passes(filters)  # a team gathers in no fixed order
+        # A team gathers in no fixed order. A row that may have one draws by block even alone, to draw the same.
+        mark, in_doubt = cut.mark, ~cut.is_whole | _may_have_team(filters)
         if ~in_doubt:
             token = settle_in_shortlist(row, token, cut, p, dice)
     if in_doubt:
@@ -71,5 +72,6 @@ def draw_token(row: Row, filters: Filters, dice: Dice, C: Constants) -> tl.tenso
 
 
 @triton.jit
-def _may_need_passes(filters: Filters) -> tl.tensor:
+def _may_have_team(filters: Filters) -> tl.tensor:
+    """The rows that are apt to need passes."""
     return tl.where(filters.k > 0, filters.k > _SMALL_K, filters.p < 1)

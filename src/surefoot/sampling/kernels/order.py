@@ -56,6 +56,12 @@ def next_float(value: tl.tensor, direction: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def middle_float(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """With as many floats on either side. It is above ``low``."""
+    return _from_ordinal(((_ordinal(low).to(tl.int64) + _ordinal(high) + 1) >> 1).to(tl.int32))
+
+
+@triton.jit
 def first_where(condition: tl.tensor) -> tl.tensor:
     return tl.min(tl.where(condition, tl.arange(0, condition.shape[0]), LAST_TOKEN))
 

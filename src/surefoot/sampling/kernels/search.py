@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 
 from surefoot.runtime.kernels.common import INF
-from surefoot.sampling.kernels.order import highest, lowest, next_float
+from surefoot.sampling.kernels.order import highest, lowest, middle_float, next_float
 
-_GUESSES = tl.constexpr(4)  # after so many, every other step halves the bracket, which bounds their number
+_FREE_STEPS = tl.constexpr(6)  # after so many, every other step halves the floats in the bracket, so 70 close any
 
 
 class Bracket(NamedTuple):
@@ -43,7 +43,7 @@ def narrow(
         if weights is None:
             pivot = guess(Bracket(low, high, reached, above), 0.5 * (target + near_enough + 1), step)
         else:
-            pivot = halfway(Bracket(low, high, reached, above))
+            pivot = halfway(Bracket(low, high, reached, above), step)
         kept = values >= pivot
         amount = outside + amount_of(kept, weights)
         if amount >= target:
@@ -64,13 +64,12 @@ def narrow(
 def guess(bracket: Bracket, count: tl.tensor, step: tl.tensor) -> tl.tensor:
     """A pivot that about ``count`` tokens reach, if their number falls exponentially with the logit."""
     share = _log_ratio(bracket.reached, count) / _log_ratio(bracket.reached, tl.maximum(bracket.above, 0.5))
-    trusted = ((step < _GUESSES) | (step % 2 == 1)) & (share > 0) & (share < 1)
-    return _part_way(bracket, tl.where(trusted, share, 0.5))
+    return _part_way(bracket, tl.where((share > 0) & (share < 1), share, 0.5), step)
 
 
 @triton.jit
-def halfway(bracket: Bracket) -> tl.tensor:
-    return _part_way(bracket, 0.5)
+def halfway(bracket: Bracket, step: tl.tensor) -> tl.tensor:
+    return _part_way(bracket, 0.5, step)
 
 
 @triton.jit
@@ -80,7 +79,9 @@ def _log_ratio(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _part_way(bracket: Bracket, share: tl.tensor) -> tl.tensor:
+def _part_way(bracket: Bracket, share: tl.tensor, step: tl.tensor) -> tl.tensor:
     """Always above ``low``."""
     pivot = (1 - share) * bracket.low + share * bracket.high
+    if (step >= _FREE_STEPS) & (step % 2 == 0):
+        pivot = middle_float(bracket.low, bracket.high)
     return tl.where(pivot > bracket.low, tl.minimum(pivot, bracket.high), next_float(bracket.low, 1))

@@ -1,15 +1,29 @@
-"""GPU time inside CUDA graphs, and host and wall time outside them. All are microseconds per call."""
+"""GPU time inside CUDA graphs, and wall time outside them, for contenders that take turns."""
 
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
-_WARM_UP_REPLAYS = 3
+#: Less is noise: a GPU's clock drifts by about this much between trials.
+LEAST_GAIN = 0.02
+_WARM_UP_REPLAYS, _GPU_REPEATS = 3, 15
 _FLUSH_BYTES = 256 << 20
-_HOST_CALLS, _HOST_BURSTS = 32, 7  # bursts are short enough not to fill the launch queue
-_WAKING_CALLS = 8  # not timed: a CPU that has just waited for the GPU is slow at first
+
+
+class Time(NamedTuple):
+    """Microseconds for a call."""
+
+    median: float
+    low: float  # the 20th percentile
+    high: float  # the 80th
+
+    @classmethod
+    def of(cls, samples: Sequence[float]) -> "Time":
+        ordered, outliers = sorted(samples), len(samples) // 5
+        return cls(statistics.median(ordered), ordered[outliers], ordered[-1 - outliers])
 
 
 def capture(run: Callable[[int], object], layers: int) -> torch.cuda.CUDAGraph:
@@ -22,8 +36,8 @@ def capture(run: Callable[[int], object], layers: int) -> torch.cuda.CUDAGraph:
 
 def graph_times(
     graphs: Mapping[str, torch.cuda.CUDAGraph], layers: int, repeats: int, reset: Callable[[], None]
-) -> dict[str, float]:
-    """Median times."""
+) -> dict[str, Time]:
+    """The L2 is flushed before each replay."""
     flush = torch.ones(_FLUSH_BYTES // 4, device="cuda")
     samples: dict[str, list[float]] = {name: [] for name in graphs}
     for name in _turns(list(graphs), repeats):
@@ -36,7 +50,7 @@ def graph_times(
         stop.record()
         stop.synchronize()
         samples[name].append(start.elapsed_time(stop) * 1e3 / layers)
-    return {name: statistics.median(times[_WARM_UP_REPLAYS:]) for name, times in samples.items()}
+    return {name: Time.of(times[_WARM_UP_REPLAYS:]) for name, times in samples.items()}
 
 
 def wall_times(
@@ -45,8 +59,8 @@ def wall_times(
     repeats: int,
     reset: Callable[[], None],
     wait: Callable[[], None],
-) -> dict[str, float]:
-    """Median times for a call to each layer in turn, from an idle device until ``wait`` has seen the last end."""
+) -> dict[str, Time]:
+    """Of a call to each layer in turn, from an idle device until ``wait`` has seen the last end."""
     samples: dict[str, list[float]] = {name: [] for name in runs}
     for name in _turns(list(runs), repeats):
         reset()
@@ -56,7 +70,7 @@ def wall_times(
             runs[name](layer)
         wait()
         samples[name].append((time.perf_counter() - start) * 1e6 / layers)
-    return {name: statistics.median(times[_WARM_UP_REPLAYS:]) for name, times in samples.items()}
+    return {name: Time.of(times[_WARM_UP_REPLAYS:]) for name, times in samples.items()}
 
 
 def _turns(names: list[str], repeats: int) -> Iterator[str]:
@@ -66,17 +80,11 @@ def _turns(names: list[str], repeats: int) -> Iterator[str]:
             yield names[(repeat + turn) % len(names)]
 
 
-def host_time(run: Callable[[int], object], layers: int, reset: Callable[[], None]) -> float:
-    """The median time to issue a call, without waiting for the GPU."""
-    samples = []
-    for _ in range(_HOST_BURSTS):
-        reset()
-        torch.cuda.synchronize()
-        for call in range(_WAKING_CALLS):
-            run(call % layers)
-        start = time.perf_counter()
-        for call in range(_HOST_CALLS):
-            run(call % layers)
-        samples.append((time.perf_counter() - start) * 1e6 / _HOST_CALLS)
-    torch.cuda.synchronize()
-    return statistics.median(samples)
+def race(runs: Sequence[Callable[[int], object]], layers: int, device: torch.device, in_graphs: bool) -> list[Time]:
+    """For calls that need nothing reset."""
+    named = {str(place): run for place, run in enumerate(runs)}
+    if in_graphs:
+        graphs = {name: capture(run, layers) for name, run in named.items()}
+        return list(graph_times(graphs, layers, _GPU_REPEATS, lambda: None).values())
+    repeats, wait = (1, torch.cpu.synchronize) if device.type == "cpu" else (_GPU_REPEATS, torch.cuda.synchronize)
+    return list(wall_times(named, layers, repeats, lambda: None, wait).values())

@@ -1,0 +1,138 @@
+"""`surefoot tune`."""
+
+import json
+import math
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from surefoot.cli import options
+from surefoot.cli.terminal import log, write
+from surefoot.errors import InputError, SurefootError
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from surefoot.deploy.deployment import Deployment
+    from surefoot.tuning.search import Outcome
+
+_INTERRUPTED = 130  # as a shell reports Ctrl-C
+_LONGEST_BUDGET = 86_400
+
+
+def tune(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=options.MODEL_HELP)],
+    budget: Annotated[float, typer.Option(metavar="SECONDS", help="After this, nothing more is started.")] = 300,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="List each candidate and why it is dropped. Times nothing.")
+    ] = False,
+    target: Annotated[
+        str | None, typer.Option(help="With --explain, a GPU's name. Default: this host's, else h100.")
+    ] = None,
+    out: Annotated[str | None, typer.Option(metavar="DIR", help="Also put the results in this bundle.")] = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Repeat the trials that an earlier run made.")] = False,
+    tp: options.Tp = 1,
+    dtype: options.Dtype = "auto",
+    kv_dtype: options.KvDtype = "auto",
+    page_size: options.PageSize = 16,
+    as_json: options.Json = False,
+) -> None:
+    """Time other tiles and backends against the defaults, and store those that are clearly faster on this GPU."""
+    from surefoot.deploy.deployment import Deployment
+
+    if not 0 < budget <= _LONGEST_BUDGET:
+        raise InputError(f"--budget is {budget:g}; it must be a number of seconds above 0, up to {_LONGEST_BUDGET:,}.")
+    if explain and (out is not None or fresh):
+        raise InputError("--explain times and stores nothing, so it takes neither --out nor --fresh.")
+    if target is not None and not explain:
+        raise InputError("Trials run on this host's GPU. --target goes only with --explain.")
+    folder = None if out is None else options.parse_folder("--out", out)
+    gpu = options.local_gpu() if target is None else options.parse_target(target)
+    if gpu is None and not explain:
+        raise SurefootError("Tuning times kernels, and PyTorch sees no GPU here. --explain needs none.")
+    deployment = Deployment.of(
+        options.model_from(model, tp, dtype, kv_dtype, page_size), gpu or options.parse_target("h100")
+    )
+    try:
+        outcomes = _screen(deployment, budget) if explain else _tune(deployment, budget, fresh, folder)
+    except KeyboardInterrupt:
+        log("Interrupted. The same command resumes where this stopped.")
+        raise typer.Exit(_INTERRUPTED) from None
+
+    write(_as_json(deployment, outcomes) if as_json else _candidates(outcomes) + ("" if explain else _table(outcomes)))
+    if not all(outcome.is_whole for outcome in outcomes):
+        log("The budget ran out. The same command resumes where this stopped.")
+    if not explain and (failed := [each.subject.title for each in outcomes if each.is_whole and not each.result]):
+        raise SurefootError(f"The default could not be timed for {', '.join(failed)}, so nothing was stored for that.")
+
+
+def _screen(deployment: "Deployment", budget: float) -> "list[Outcome]":
+    from surefoot.deploy.tuning import subjects_of
+    from surefoot.tuning.screening import build_all, screen
+    from surefoot.tuning.search import Outcome
+
+    subjects, outcomes = subjects_of(deployment), []
+    builds = build_all(subjects, time.monotonic() + budget, log)
+    for subject in subjects:
+        screened = screen(subject.candidates(), subject.gpu, builds)
+        notes = {each.name: screened.dropped.get(each.name, "kept") for each in subject.candidates()}
+        outcomes.append(Outcome(subject, notes, None, screened.is_whole))
+    return outcomes
+
+
+def _tune(deployment: "Deployment", budget: float, fresh: bool, folder: "Path | None") -> "list[Outcome]":
+    from dataclasses import replace
+
+    from surefoot.deploy import bundle
+    from surefoot.deploy.tuning import subjects_of
+    from surefoot.devices import resolve
+    from surefoot.tuning import search, table
+    from surefoot.tuning.subject import key_of
+
+    target = folder and options.bundle_target(deployment.gpu)
+    outcomes = list(search.tune(subjects_of(deployment), resolve("cuda"), search.Run(budget, fresh, progress=log)))
+    results = {key_of(outcome.subject): outcome.result for outcome in outcomes if outcome.result}
+    if folder and target:
+        log(f"Adding the model's kernels and the results to {folder}")
+        bundle.build(folder, [replace(deployment, gpu=target)], tuned=results)
+    for key, result in results.items():
+        if (first := table.look_up(key)) and first[0].winner != result.winner:
+            log(f"warning: {first[1]} is read first, and has another winner. Update that bundle with --out.")
+    return outcomes
+
+
+def _candidates(outcomes: "Sequence[Outcome]") -> str:
+    width = max(len(name) for outcome in outcomes for name in outcome.notes)
+    return "".join(
+        f"{outcome.subject.title} ({outcome.subject.bucket})\n"
+        + "".join(f"  {name:{width}}  {note}\n" for name, note in outcome.notes.items())
+        for outcome in outcomes
+    )
+
+
+def _table(outcomes: "Sequence[Outcome]") -> str:
+    lines = [f"\n{'':18} {'default, µs':>12} {'tuned, µs':>10} {'speed-up':>9}  winner"]
+    for subject, result in ((outcome.subject, outcome.result) for outcome in outcomes):
+        if result is None:
+            lines.append(f"{subject.title:18} {'not timed':>12}")
+        else:
+            default = math.nan if result.default_us is None else result.default_us
+            figures = f"{default:12.1f} {result.us:10.1f} {default / result.us:9.2f}"
+            lines.append(f"{subject.title:18} {figures}  {result.winner} ({subject.bucket})")
+    return "\n".join(lines) + "\n"
+
+
+def _as_json(deployment: "Deployment", outcomes: "Sequence[Outcome]") -> str:
+    subjects = [
+        {
+            "subject": outcome.subject.title,
+            "shape": outcome.subject.bucket,
+            "candidates": outcome.notes,
+            "complete": outcome.is_whole,
+            **(outcome.result._asdict() if outcome.result else {}),
+        }
+        for outcome in outcomes
+    ]
+    return json.dumps({"gpu": deployment.gpu.name, "subjects": subjects}) + "\n"

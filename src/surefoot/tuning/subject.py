@@ -1,0 +1,111 @@
+"""A choice among Surefoot's own kernels or backends, and what was stored about it."""
+
+import functools
+import hashlib
+import os
+import statistics
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import torch
+
+from surefoot.devices import Gpu
+from surefoot.runtime.backends import Measured
+from surefoot.runtime.variant import Variant, source_hash
+from surefoot.tuning import table
+from surefoot.tuning.timing import LEAST_GAIN, Time
+
+
+class Candidate(NamedTuple):
+    name: str
+    variants: tuple[Variant, ...] = ()  # the kernels that set it apart
+    obstacle: str | None = None  # a hard limit that it breaks
+    drawback: str | None = None  # why it is unlikely to win
+    shared_bytes: int = 0  # a bound, for where it cannot be compiled
+
+
+class Trial(NamedTuple):
+    """Two contenders' times on each of a few workloads, taken in turns."""
+
+    default: list[Time]
+    candidate: list[Time]
+
+    @property
+    def default_us(self) -> float:
+        return statistics.geometric_mean(time.median for time in self.default)
+
+    @property
+    def us(self) -> float:
+        return statistics.geometric_mean(time.median for time in self.candidate)
+
+    @property
+    def is_a_win(self) -> bool:
+        """By more than the noise, and at no workload's expense."""
+        pairs = list(zip(self.candidate, self.default, strict=True))
+        gains = self.us < (1 - LEAST_GAIN) * self.default_us and any(new.high < old.low for new, old in pairs)
+        return gains and not any(new.low > old.high and new.median > 1.005 * old.median for new, old in pairs)
+
+
+class Subject(Protocol):
+    """It is sent to the worker by pickling."""
+
+    def __hash__(self) -> int: ...
+
+    @property
+    def gpu(self) -> Gpu: ...
+
+    @property
+    def title(self) -> str: ...
+
+    @property
+    def bucket(self) -> str:
+        """The shapes that share a result."""
+
+    def candidates(self) -> list[Candidate]:
+        """The default comes first."""
+
+    def try_out(self, default: str, candidate: str, device: torch.device) -> Trial:
+        """On scratch tensors. Raises if the candidate's numbers are wrong."""
+
+
+class Stored(NamedTuple):
+    winner: str
+    evidence: str
+
+
+def key_of(subject: Subject) -> table.Key:
+    """It changes with the candidates and with their source, so a result never outlives what was timed."""
+    kernels = [
+        (candidate.name, [(variant.digest(), source_hash(variant.module)) for variant in candidate.variants])
+        for candidate in subject.candidates()
+    ]
+    digest = hashlib.sha256(repr(kernels).encode()).hexdigest()[:16]
+    return table.Key(subject.gpu.name, f"{subject.title} {digest}", subject.bucket)
+
+
+def winner_of(subject: Subject, result: table.Result) -> Candidate | None:
+    return next((each for each in subject.candidates() if each.name == result.winner and not each.obstacle), None)
+
+
+def stored(subject: Subject) -> Stored | None:
+    """Read once, so that what another process tunes cannot change this one's kernels as it serves."""
+    return _stored(subject, table.folders())
+
+
+def forget_stored() -> None:
+    _stored.cache_clear()
+
+
+def measured_backend(subject: Subject) -> Measured | None:
+    found = stored(subject)
+    return found and Measured(*found)
+
+
+@functools.cache
+def _stored(subject: Subject, folders: tuple[Path, ...]) -> Stored | None:
+    if not any(os.path.exists(folder / table.FILE) for folder in folders):  # spares a start-up the hashing
+        return None
+    result, path = table.look_up(key_of(subject)) or (None, None)
+    if result is None or winner_of(subject, result) is None:
+        return None
+    return Stored(result.winner, f"{result.describe()}, as stored in {path}")

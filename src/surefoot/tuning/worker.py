@@ -1,0 +1,103 @@
+"""Runs trials in a process of its own, which a candidate may crash or hang."""
+
+import math
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import torch
+
+from surefoot import settings
+from surefoot.runtime.compiler import child_environment
+from surefoot.tuning.pruning import failure
+from surefoot.tuning.subject import Subject, Trial
+
+_START_SECONDS = 120  # PyTorch, from a cold disk
+TRIAL_SECONDS = 30  # one takes about a second
+
+
+class Worker:
+    """Started by the first trial, and again after any that fails: a GPU's fault leaves the process unusable."""
+
+    def __init__(self, device: torch.device, cache_dir: Path) -> None:
+        self._device, self._cache_dir = device, cache_dir
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def try_out(self, subject: Subject, default: str, candidate: str) -> Trial | str:
+        """The times, or what went wrong."""
+        outcome = self._start() if self._process is None else None
+        if outcome is None:
+            with suppress(BrokenPipeError):  # then the reply says how it died
+                self._requests.send((subject, default, candidate, TRIAL_SECONDS))
+            outcome = self._receive(TRIAL_SECONDS)
+        if not isinstance(outcome, Trial):
+            self.stop()
+        return outcome if isinstance(outcome, Trial) else str(outcome)
+
+    def stop(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process.wait()
+            self._requests.close()
+            self._replies.close()
+            self._process = None
+
+    def _start(self) -> Trial | str | None:
+        (inbox, requests), (replies, outbox) = os.pipe(), os.pipe()
+        self._requests, self._replies = Connection(requests, readable=False), Connection(replies, writable=False)
+        own = {settings.AUTOTUNE.name: "off", settings.CACHE_DIR.name: str(self._cache_dir)}
+        try:
+            self._process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-P",
+                    "-c",
+                    f"from {__name__} import serve; serve()",
+                    str(self._device),
+                    str(inbox),
+                    str(outbox),
+                ],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=(inbox, outbox),
+                env=child_environment() | own,
+                start_new_session=True,  # Ctrl-C must not read as a candidate's crash
+            )
+        finally:
+            os.close(inbox)
+            os.close(outbox)
+        problem = self._receive(_START_SECONDS)
+        return problem and f"the worker did not start: {problem}"
+
+    def _receive(self, seconds: float) -> Trial | str | None:
+        assert self._process is not None
+        if not self._replies.poll(seconds):
+            return f"it hung for {seconds:g} s"
+        try:
+            reply: Trial | str | None = self._replies.recv()
+        except EOFError:
+            status = self._process.wait()
+            return f"it crashed its process ({signal.strsignal(-status) if status < 0 else f'status {status}'})"
+        return reply
+
+
+def serve() -> None:
+    """The worker's side."""
+    device, requests, replies = torch.device(sys.argv[1]), Connection(int(sys.argv[2])), Connection(int(sys.argv[3]))
+    try:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        torch.zeros(1, device=device)
+        replies.send(None)
+        while True:
+            subject, default, candidate, seconds = requests.recv()
+            signal.alarm(2 * math.ceil(seconds))  # ends a hang even if the parent has been killed
+            replies.send(subject.try_out(default, candidate, device))
+            signal.alarm(0)
+    except Exception as error:
+        replies.send(failure(error))
