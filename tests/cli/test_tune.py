@@ -93,6 +93,12 @@ def test_a_default_that_cannot_be_timed_is_an_error(surefoot, model, trials, mon
     assert (status, "failed: out of memory" in out, "nothing was stored" in err) == (1, True, True)
 
 
+def test_a_folder_that_cannot_be_a_bundle_is_refused_before_any_trial(surefoot, model, trials, tmp_path):
+    (tmp_path / "file").touch()
+    status, _, err = surefoot("tune", model, "--out", tmp_path / "file")
+    assert (status, "cannot be written" in err, trials) == (1, True, [])
+
+
 def test_a_bundle_gets_the_results_and_the_winners_and_keeps_them_when_rebuilt(surefoot, model, trials, tmp_path):
     folder, (spec,) = tmp_path / "bundle", read_model(model).layers
     (winner,) = (each for each in Lane(spec, CARD, "hopper", "decode").candidates() if each.name == "stages=3")

@@ -15,7 +15,8 @@ from surefoot.sampling.tuning import SamplerBackends
 from surefoot.tuning import search, table
 from surefoot.tuning.subject import forget_stored, key_of
 from tests.attention.scenario import Scenario
-from tests.support import DEVICE, HAS_HOPPER, capture
+from tests.integrations.models import miniature_pair
+from tests.support import DEVICE, HAS_HOPPER, capture, ints
 from tests.tuning.test_screening import GRID
 
 GPU = gpu_of(resolve(DEVICE))
@@ -96,6 +97,20 @@ def test_auto_follows_the_backend_that_was_timed_fastest_and_a_named_one_does_no
     assert (choice.name, "8.0 µs" in choice.losers["hopper"]) == ("triton", True)
     assert sf.sampling.backends.choose_backend("auto", 1000, cuda).name == "torch"
     assert engine.choose_backend("hopper", cuda, spec).name == "hopper"
+
+
+@pytest.mark.gpu
+def test_a_sampler_that_follows_a_result_keeps_its_workspace(cache):
+    default = sf.Sampler(300)
+    store(cache, SamplerBackends(300, GPU), "torch")
+    assert (sf.Sampler(300).backend, sf.Sampler(300).workspace_bytes) == ("torch", default.workspace_bytes)
+
+
+def test_a_transformers_model_is_not_tuned_in_its_forward_pass(tuning, monkeypatch):
+    monkeypatch.setenv("SUREFOOT_ATTENTION", "triton")
+    before, (_, ours) = sf.stats()["trials"], miniature_pair("llama")
+    assert ours(ints([[5, 6]])).logits.isfinite().all()
+    assert sf.stats()["trials"] == before
 
 
 def test_a_trial_notices_wrong_numbers(monkeypatch):

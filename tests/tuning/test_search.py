@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import torch
 import surefoot as sf
 from surefoot.runtime.compiler import child_environment
 from surefoot.tuning import search, table, worker
-from surefoot.tuning.subject import stored
+from surefoot.tuning.subject import key_of, stored
 from tests.tuning.subjects import scripted
 
 CPU = torch.device("cpu")
@@ -91,12 +92,22 @@ def test_an_interrupted_run_resumes_and_a_finished_one_is_repeated_only_on_reque
 def test_nothing_is_started_after_the_budget_and_the_next_run_goes_on(tried):
     subject = scripted(a=(9, 90), b=(8, 80))
     outcome = tune(subject, seconds=0.3, progress=lambda line: time.sleep(0.3 * line.endswith(": a")))
-    assert (tried, outcome.is_whole, outcome.result.winner) == (["default", "a"], False, "default")
+    assert (tried, outcome.is_whole, stored(subject)) == (["default", "a"], False, None)
     assert outcome.notes["b"] == "not tried within the budget"
     assert tune(subject).result.winner == "b"
 
 
-@pytest.mark.parametrize("junk", ["{", "[]", '{"a": 3}', '{"a": [[], []]}', '{"a": [[[1, 1, 1]], [[0, 0, 0]]]}'])
+@pytest.mark.parametrize(
+    "junk",
+    [
+        "{",
+        "[]",
+        '{"a": [[[1, 1, 1%s]]]}' % ("0" * 400),
+        '{"a": 3}',
+        '{"a": [[], []]}',
+        '{"a": [[[1, 1, 1]], [[0, 0, 0]]]}',
+    ],
+)
 def test_a_damaged_journal_costs_only_the_trials(tried, cache, junk):
     subject = scripted(a=(9, 90))
     tune(subject)
@@ -116,6 +127,28 @@ def test_a_constructor_whose_tuning_fails_warns_once_and_stores_nothing(tried, m
     monkeypatch.setattr(search, "build_all", lambda *_: 1 / 0)
     with pytest.warns(UserWarning, match="the defaults are used. ZeroDivisionError"):
         search.tune_missing([scripted()], CPU)
+
+
+def test_a_host_that_is_short_of_memory_is_not_held_against_a_candidate(monkeypatch, tried):
+    subject, try_out = scripted(a=(5, 50)), worker.Worker.try_out
+    with monkeypatch.context() as patch:
+        patch.setattr(worker.Worker, "try_out", lambda *rest: "OutOfMemoryError" if "a" in rest else try_out(*rest))
+        assert tune(subject).result is None
+    assert tune(subject).result.winner == "a"
+
+
+def test_a_stopped_rank_holds_up_another_only_for_its_budget(monkeypatch, tried):
+    subject = scripted(a=(5, 50))
+    monkeypatch.setattr(search, "TRIAL_SECONDS", 0)
+    with table.turn_to_tune(key_of(subject)), ThreadPoolExecutor() as other:
+        assert other.submit(tune, subject, seconds=0.2).result(timeout=20).result is None
+
+
+def test_with_nowhere_to_keep_a_result_nothing_is_timed(monkeypatch, tried):
+    monkeypatch.setenv("SUREFOOT_CACHE_DIR", "/dev/null/cache")
+    with pytest.warns(UserWarning, match="not writable|No result could be kept") as caught:
+        search.tune_missing([scripted()], CPU)
+    assert (tried, "the defaults are used" in str(caught[-1].message)) == ([], True)
 
 
 def test_a_result_does_not_outlive_its_candidates(tried):

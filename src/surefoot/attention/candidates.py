@@ -50,9 +50,11 @@ def lane_candidates(backend: str, lane: str, spec: AttentionSpec, gpu: Gpu) -> d
         if obstacle := _obstacle(tile, tiles):
             found[Candidate(name, obstacle=obstacle)] = tile
         else:
-            kernel = getattr(variants_of(spec, with_tile(tiles, lane, tile), gpu), lane)
+            variants = variants_of(spec, with_tile(tiles, lane, tile), gpu)
+            # The default brings the kernels that all share, so that no trial has to compile them.
+            kernels = (getattr(variants, lane),) if changes else variants
             bound = shared_bytes(tile, spec, gpu) if isinstance(tile, Tiling) else 0
-            found[Candidate(name, (kernel,), None, _drawback(tile, default, spec), bound)] = tile
+            found[Candidate(name, kernels, None, _drawback(tile, default, spec), bound)] = tile
     return found
 
 

@@ -15,7 +15,6 @@ from surefoot.attention.spec import MAX_HEAD_DIM, AttentionSpec, Limits
 from surefoot.attention.torch_backend import TorchBackend
 from surefoot.attention.workspace import Ceiling, ceiling_of, lay_out
 from surefoot.devices import gpu_of, is_capturing
-from surefoot.errors import BundleError
 from surefoot.runtime.backends import Choice, choose, triton_obstacle
 from surefoot.runtime.finder import check_start_up
 
@@ -75,7 +74,7 @@ def _engine(
     if tuned:
         try:
             backend: Backend = tuning.BACKENDS[name](spec, limits, layout, device, tuned.tiles)
-        except BundleError as error:
+        except Exception as error:  # where Triton loads the kernels, the errors are its own
             warnings.warn(f"The default kernels run in place of the tuned ones. {error}", stacklevel=2)
             tuned = None
     if not tuned:

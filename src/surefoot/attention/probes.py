@@ -50,6 +50,9 @@ class Probe:
         shrink = max(1, _POOL_KEYS * 2 * spec.kv_heads * spec.head_dim * spec.cache_dtype.itemsize // _POOL_BYTES)
         news = [new for count, new, _ in step for _ in range(count)]
         totals = [max(new, total // shrink) for count, new, total in step for _ in range(count)]
+        taken = accumulate(ceil_div(total, spec.page_size or 1) * (spec.page_size or 1) for total in totals)
+        fitting = max(1, sum(keys <= 2 * _POOL_KEYS // shrink for keys in taken))  # large pages may not
+        news, totals = news[:fitting], totals[:fitting]
         ints = functools.partial(torch.tensor, dtype=torch.int32, device=device)
         if spec.page_size:
             counts = [ceil_div(total, spec.page_size) for total in totals]

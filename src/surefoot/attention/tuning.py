@@ -151,6 +151,7 @@ def _race(
 
 @functools.lru_cache(maxsize=1)
 def _probes(spec: AttentionSpec, lanes: tuple[str, ...], device: torch.device) -> list[probes.Probe]:
+    _probes.cache_clear()  # frees the last subject's first
     steps = [step for lane in lanes for step in probes.STEPS[lane] if device.type != "cpu"]
     awkward = probes.Probe(spec, probes.AWKWARD, device, hint=None if "prefill" in lanes else 1)
     return [awkward, *(probes.Probe(spec, step, device) for step in steps)]

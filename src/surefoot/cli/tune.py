@@ -41,7 +41,9 @@ def tune(
 ) -> None:
     """Time other tiles and backends against the defaults, and store those that are clearly faster on this GPU."""
     from surefoot.deploy.deployment import Deployment
+    from surefoot.runtime.finder import check_start_up
 
+    check_start_up()
     if not 0 < budget <= _LONGEST_BUDGET:
         raise InputError(f"--budget is {budget:g}; it must be a number of seconds above 0, up to {_LONGEST_BUDGET:,}.")
     if explain and (out is not None or fresh):
@@ -63,7 +65,9 @@ def tune(
 
     write(_as_json(deployment, outcomes) if as_json else _candidates(outcomes) + ("" if explain else _table(outcomes)))
     if not all(outcome.is_whole for outcome in outcomes):
-        log("The budget ran out. The same command resumes where this stopped.")
+        log(
+            "Some candidates were not reached, for want of time or memory. The same command resumes where this stopped."
+        )
     if not explain and (failed := [each.subject.title for each in outcomes if each.is_whole and not each.result]):
         raise SurefootError(f"The default could not be timed for {', '.join(failed)}, so nothing was stored for that.")
 
@@ -92,6 +96,8 @@ def _tune(deployment: "Deployment", budget: float, fresh: bool, folder: "Path | 
     from surefoot.tuning.subject import key_of
 
     target = folder and options.bundle_target(deployment.gpu)
+    if folder:
+        bundle.open_for_building(folder)
     outcomes = list(search.tune(subjects_of(deployment), resolve("cuda"), search.Run(budget, fresh, progress=log)))
     results = {key_of(outcome.subject): outcome.result for outcome in outcomes if outcome.result}
     if folder and target:
@@ -116,7 +122,7 @@ def _table(outcomes: "Sequence[Outcome]") -> str:
     lines = [f"\n{'':18} {'default, µs':>12} {'tuned, µs':>10} {'speed-up':>9}  winner"]
     for subject, result in ((outcome.subject, outcome.result) for outcome in outcomes):
         if result is None:
-            lines.append(f"{subject.title:18} {'not timed':>12}")
+            lines.append(f"{subject.title:18} {'no result':>12}")
         else:
             default = math.nan if result.default_us is None else result.default_us
             figures = f"{default:12.1f} {result.us:10.1f} {default / result.us:9.2f}"

@@ -47,12 +47,7 @@ def build(
     Kernels from another Triton are replaced, and those that nothing needs are removed, so the bytes depend on the
     deployments, the tuning results, the release and the toolchain alone. ``tuned`` are added to the bundle's results.
     """
-    existing = _open(folder) if os.path.lexists(folder / MANIFEST) else Store(folder)
-    if existing.entries and not existing.deployments:
-        raise BundleError(
-            f"{folder} is a cache, or a copy of one, and building would drop its kernels. Build into another folder; "
-            "SUREFOOT_BUNDLE may name both."
-        )
+    existing = open_for_building(folder)
     wanted = [*deployments_in(existing), *deployments]
     if not wanted:
         raise BundleError(f"{folder} is not a bundle, so there is nothing to rebuild. Name a MODEL.")
@@ -72,7 +67,6 @@ def build(
     winners = {**table.results_in(folder), **(tuned or {})}
     jobs = [job for job in _jobs_of(wanted, winners) if not is_held(job)]
     try:
-        _require_writable(folder)
         results = list(track(compile_all(jobs, is_current, workers), len(jobs))) if jobs else []
         with editing(folder) as bundle:
             for job, result in zip(jobs, results, strict=True):
@@ -85,8 +79,23 @@ def build(
             if tuned:  # should this be the last thing written, a winner that is missing costs only a warning
                 table.add_to(folder, tuned)
     except OSError as error:
-        raise BundleError(f"The bundle {folder} cannot be written: {files.reason(error)}.") from None
+        raise _unwritable(folder, error) from None
     return Built(len(jobs), sum(result.compiled for result in results), len(outdated))
+
+
+def open_for_building(folder: Path) -> Store:
+    """Refuses, before any slow work, a folder that could not become a bundle."""
+    existing = _open(folder) if os.path.lexists(folder / MANIFEST) else Store(folder)
+    if existing.entries and not existing.deployments:
+        raise BundleError(
+            f"{folder} is a cache, or a copy of one, and building would drop its kernels. Build into another folder; "
+            "SUREFOOT_BUNDLE may name both."
+        )
+    try:
+        _require_writable(folder)
+    except OSError as error:
+        raise _unwritable(folder, error) from None
+    return existing
 
 
 def verify(folder: Path) -> Audit:
@@ -129,6 +138,10 @@ def _open(folder: Path) -> Store:
 def _jobs_of(deployments: Sequence[Deployment], winners: Mapping[table.Key, table.Result]) -> list[Job]:
     needs = ((each.gpu, [*each.variants(), *winning_variants(each, winners)]) for each in deployments)
     return list(dict.fromkeys(Job(variant, gpu.arch) for gpu, variants in needs for variant in variants))
+
+
+def _unwritable(folder: Path, error: OSError) -> BundleError:
+    return BundleError(f"The bundle {folder} cannot be written: {files.reason(error)}.")
 
 
 def _require_writable(folder: Path) -> None:

@@ -18,6 +18,7 @@ from surefoot.settings import Setting
 class Choice(NamedTuple):
     name: str
     losers: dict[str, str]  # each other backend, with the reason it was passed over
+    is_measured: bool = False
 
     def explain(self, details: Iterable[str]) -> str:
         lost = (f"not {name}: {reason}" for name, reason in self.losers.items())
@@ -56,7 +57,9 @@ def _fastest(obstacles: Mapping[str, str | None], device: torch.device, measured
         obstacles = {**obstacles, "triton": "on the CPU it is interpreted, which is only for tests"}
     if measured and not obstacles[measured.name]:
         reason = f"{measured.name} was timed faster or level: {measured.evidence}"
-        return Choice(measured.name, {name: why or reason for name, why in obstacles.items() if name != measured.name})
+        return Choice(
+            measured.name, {name: why or reason for name, why in obstacles.items() if name != measured.name}, True
+        )
     name = next(name for name, obstacle in obstacles.items() if not obstacle)
     if name == "torch" and device.type == "cuda":
         warnings.warn(f"Surefoot falls back to PyTorch, which is slower: {obstacles['triton']}.", stacklevel=2)

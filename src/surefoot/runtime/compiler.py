@@ -18,6 +18,8 @@ from surefoot.errors import BundleError
 from surefoot.runtime.store import Binary
 from surefoot.runtime.variant import Variant
 
+_MOST_SECONDS = 900  # the slowest kernel takes half a minute on an idle core
+
 
 def triton_version() -> str | None:
     """Without importing it. None if it is not installed."""
@@ -33,12 +35,16 @@ def compile_variant(variant: Variant, arch: str, scratch: Path) -> Binary:
     """Needs no GPU. Temporary files go under ``scratch`` and are removed."""
     with tempfile.TemporaryDirectory(prefix="compile-", dir=scratch, ignore_cleanup_errors=True) as folder:
         result = Path(folder, "result")
-        worker = subprocess.run(
-            [sys.executable, "-P", "-m", "surefoot.runtime.triton_source", result],
-            input=pickle.dumps((variant, arch)),
-            capture_output=True,
-            env=_environment(folder),
-        )
+        try:
+            worker = subprocess.run(
+                [sys.executable, "-P", "-m", "surefoot.runtime.triton_source", result],
+                input=pickle.dumps((variant, arch)),
+                capture_output=True,
+                env=_environment(folder),
+                timeout=_MOST_SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            raise BundleError(f"Compiling {variant.describe()} for {arch} took over {_MOST_SECONDS} s.") from None
         if worker.returncode:
             report = worker.stderr.decode(errors="replace").strip()[-3000:]
             raise BundleError(f"Compiling {variant.describe()} for {arch} failed ({worker.returncode}):\n{report}")

@@ -39,11 +39,11 @@ def lock(path: Path, **options: Any) -> AbstractContextManager[object]:
 
 
 @contextmanager
-def locked_if_possible(path: Path) -> Iterator[None]:
-    """For work that is only repeated where the file system has no locks."""
+def locked_if_possible(path: Path, seconds: float = -1) -> Iterator[None]:
+    """For work that is only repeated where the file system has no locks, or another holds one past ``seconds``."""
     with ExitStack() as held:
         with suppress(OSError, NotImplementedError):
-            held.enter_context(lock(path))
+            held.enter_context(lock(path, timeout=seconds))
         yield
 
 

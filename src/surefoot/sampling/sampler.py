@@ -12,6 +12,7 @@ from surefoot.sampling.backends import backend_for, choose_backend
 from surefoot.sampling.parameters import drafts_for, fresh_seeds, logits_for, parameters_for
 from surefoot.sampling.results import Logprobs, Verified
 from surefoot.sampling.tuning import SamplerBackends
+from surefoot.sampling.variants import scratch_bytes
 from surefoot.tuning.search import is_tuning, tune_missing
 
 
@@ -120,9 +121,14 @@ class Sampler:
             self._choice = choose_backend(backend, self.vocab, self.device)
         self.backend = self._choice.name
         self._implementation = backend_for(self.backend, self.vocab, dtype, self.device)
-        scratch_bytes = self._implementation.scratch_bytes(self.max_rows)
+        # What tuning found never changes a server's memory.
+        size = (
+            scratch_bytes(self.vocab, self.max_rows)
+            if self._choice.is_measured
+            else self._implementation.scratch_bytes(self.max_rows)
+        )
         with torch.inference_mode(False):  # or a call outside that mode could not write to them
-            self._scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=self.device)
+            self._scratch = torch.empty(size, dtype=torch.uint8, device=self.device)
             self._fresh_seeds = torch.empty(self.max_rows, dtype=torch.int64, device=self.device)
         self.workspace_bytes = self._scratch.nbytes + self._fresh_seeds.nbytes
 

@@ -71,9 +71,11 @@ class TunedKernel:
         for argument, names in lists.items():
             if unknown := [name for name in names if name not in self.arg_names]:
                 raise InputError(f"{argument} names {unknown[0]!r}; {self.__name__} takes {', '.join(self.arg_names)}.")
-        self.configs = list({name_of(config): config for config in configs}.values())
+        by_name = {name_of(config): config for config in reversed(configs)}  # of equal ones, the first
+        self.configs = [by_name[name] for name in dict.fromkeys(map(name_of, configs))]
+        self.base_fn, self.keys = innermost(kernel).fn, list(key)  # as in Triton
         self.best_config = self._default = self.configs[0]  # that of the latest launch, as in Triton
-        self._key, self._pruners, self._options = list(key), pruners, options
+        self._pruners, self._options = pruners, options
         self._decisions: dict[tuple[object, ...], Decision] = {}
         self._is_interpreted = is_interpreted(kernel)
         self._warned: set[str] = set()
@@ -104,7 +106,7 @@ class TunedKernel:
 
     def _decision_for(self, call: Call) -> Decision:
         named = call.named
-        values = (named.get(name) for name in self._key)
+        values = (named.get(name) for name in self.keys)
         dtypes = (getattr(named.get(name), "dtype", None) for name in self.arg_names)
         bucket = (*(tuple(value.shape) if isinstance(value, torch.Tensor) else value for value in values), *dtypes)
         if bucket not in self._decisions:
@@ -114,15 +116,15 @@ class TunedKernel:
         return self._decisions[bucket]
 
     def _decide(self, call: Call, bucket: tuple[object, ...]) -> Decision:
-        values = (f"{name}={value!r}" for name, value in zip(self._key, bucket, strict=False))
-        dtypes = (str(dtype).removeprefix("torch.") for dtype in bucket[len(self._key) :] if dtype is not None)
+        values = (f"{name}={value!r}" for name, value in zip(self.keys, bucket, strict=False))
+        dtypes = (str(dtype).removeprefix("torch.") for dtype in bucket[len(self.keys) :] if dtype is not None)
         key = table.Key(_name_of_device(call.device), self._identity, ", ".join([*values, *dtypes]))
 
         kept, dropped, problem = prune(self.configs, self._default, self._pruners, call.positional, call.keywords)
         if problem:
             self._warn_once("pruner", f"For {key.bucket}, {problem}. It falls back to {name_of(kept[0])}.")
         # Where the pruners said nothing of use, any config that compiles is better than none.
-        spares = [config for config in (self.configs if problem else [self._default]) if config not in kept]
+        spares = [config for config in self.configs if problem and config not in kept]
         decision = Decision(key, kept, [*kept, *spares], is_final=len(kept) == 1, notes=dropped)
         if name_of(kept[0]) != name_of(self._default):
             decision.source = "the first that early_config_prune kept"
@@ -162,6 +164,8 @@ class TunedKernel:
         for config in decision.order:
             try:
                 result = call.launch(config)
+            except torch.OutOfMemoryError:  # no fault of the config's
+                raise
             except Exception as error:
                 errors[name_of(config)] = error
                 if before:

@@ -18,7 +18,7 @@ class Journal:
         self._path = folder / "trials-v1" / f"{key.digest()}.json"
         self.outcomes: dict[str, Trial | str] = {}  # the times, or what went wrong
         if not fresh:
-            with suppress(OSError, ValueError, TypeError, AttributeError, RecursionError):
+            with suppress(OSError, ValueError, OverflowError, TypeError, AttributeError, RecursionError):
                 self.outcomes = {name: _parse(each) for name, each in json.loads(files.read(self._path)).items()}
 
     def record(self, name: str, outcome: Trial | str) -> None:

@@ -86,6 +86,7 @@ def _obstacle(builds: Iterable[Build], gpu: Gpu) -> str | None:
     return None
 
 
-def _drawback(builds: Iterable[Build]) -> str | None:
-    spilled = max((build.spilled_bytes for build in builds), default=0)
+def _drawback(builds: Sequence[Build]) -> str | None:
+    """A whole backend, which has several kernels, is worth its trial whatever one of them spills."""
+    spilled = builds[0].spilled_bytes if len(builds) == 1 else 0
     return f"it spills {spilled:,} bytes of registers in each thread" if spilled > _FEW_SPILLS else None

@@ -3,12 +3,15 @@
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import torch
 
 from surefoot import settings
 from surefoot.devices import is_capturing
+from surefoot.errors import SettingsError
 from surefoot.runtime.cache import writable_cache_dir
 from surefoot.runtime.loader import count_trial
 from surefoot.tuning import table
@@ -16,11 +19,12 @@ from surefoot.tuning.journal import Journal
 from surefoot.tuning.pruning import failure
 from surefoot.tuning.screening import Screened, build_all, screen
 from surefoot.tuning.subject import Subject, Trial, forget_stored, key_of, stored
-from surefoot.tuning.worker import Worker
+from surefoot.tuning.worker import TRIAL_SECONDS, Worker, may_pass
 
 BUDGET_SECONDS = 300
 
 _attempted: set[Subject] = set()
+_within_a_call = ContextVar("within_a_call", default=False)
 
 
 @dataclass
@@ -28,7 +32,7 @@ class Outcome:
     subject: Subject
     notes: dict[str, str]  # on every candidate
     result: table.Result | None = None
-    is_whole: bool = True  # the budget did not cut it short
+    is_whole: bool = True  # every trial was made. Otherwise there is no result, and a later run goes on
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,19 @@ class Run:
 
 def is_tuning(device: torch.device) -> bool:
     """Whether a constructor should tune."""
-    return settings.AUTOTUNE.get() and not torch.compiler.is_compiling() and not is_capturing(device)
+    if not settings.AUTOTUNE.get() or torch.compiler.is_compiling():
+        return False
+    return not _within_a_call.get() and not is_capturing(device)
+
+
+@contextmanager
+def within_a_call() -> Iterator[None]:
+    """What is built here, in the course of a model's step, is not tuned."""
+    token = _within_a_call.set(True)
+    try:
+        yield
+    finally:
+        _within_a_call.reset(token)
 
 
 def tune_missing(subjects: Sequence[Subject], device: torch.device) -> None:
@@ -51,7 +67,9 @@ def tune_missing(subjects: Sequence[Subject], device: torch.device) -> None:
     try:
         outcomes = list(tune(missing, device, Run(only_missing=True))) if missing else []
         problems = [
-            f"{each.subject.title}: {next(iter(each.notes.values()))}" for each in outcomes if each.result is None
+            f"{each.subject.title}: {next(iter(each.notes.values())) if each.is_whole else 'not finished'}"
+            for each in outcomes
+            if each.result is None
         ]
     except Exception as error:
         problems = [failure(error)]
@@ -62,11 +80,13 @@ def tune_missing(subjects: Sequence[Subject], device: torch.device) -> None:
 def tune(subjects: Sequence[Subject], device: torch.device, run: Run) -> Iterator[Outcome]:
     """In order, so a subject's trials see the winners before it."""
     deadline = time.monotonic() + run.seconds
-    builds, worker = build_all(subjects, deadline, run.progress), Worker(device, writable_cache_dir())
+    if writable_cache_dir() != settings.CACHE_DIR.get():
+        raise SettingsError(f"No result could be kept; set {settings.CACHE_DIR.name} to a writable folder")
+    builds, worker = build_all(subjects, deadline, run.progress), Worker(device)
     try:
         for subject in subjects:
             screened = screen(subject.candidates(), subject.gpu, builds)
-            with table.turn_to_tune(key_of(subject)) as turn:
+            with table.turn_to_tune(key_of(subject), max(0, deadline - time.monotonic()) + TRIAL_SECONDS) as turn:
                 if run.only_missing and (earlier := turn.earlier()):
                     outcome = Outcome(subject, {}, earlier[0])
                 else:
@@ -107,7 +127,8 @@ class _Contest:
             if (again := self._try(outcome, default, name, f"{name}, again")) and again.is_a_win:
                 winner, best = name, again
                 break
-        outcome.result = table.Result(winner, best.us, best.default_us if default == names[0] else None)
+        if outcome.is_whole:
+            outcome.result = table.Result(winner, best.us, best.default_us if default == names[0] else None)
         return outcome
 
     def _try(self, outcome: Outcome, default: str, name: str, entry: str | None = None) -> Trial | None:
@@ -119,8 +140,10 @@ class _Contest:
             self.progress(f"{self.subject.title}: {entry or name}")
             count_trial()
             found = self.worker.try_out(self.subject, default, name)
-            if isinstance(found, Trial) or name != default:  # the default's failure is the host's, and may pass
+            if isinstance(found, Trial) or (name != default and not may_pass(found)):
                 self.journal.record(entry or name, found)
+            elif name != default:
+                outcome.is_whole = False
         outcome.notes[name] = f"failed: {found}" if isinstance(found, str) else _describe(found, name == default)
         return found if isinstance(found, Trial) else None
 

@@ -75,9 +75,10 @@ class Turn(NamedTuple):
 
 
 @contextmanager
-def turn_to_tune(key: Key) -> Iterator[Turn]:
+def turn_to_tune(key: Key, patience: float = 300) -> Iterator[Turn]:
+    """A process that has been stopped holds up the others for ``patience`` seconds at most."""
     folder = writable_cache_dir()
-    with files.locked_if_possible(folder / "locks" / f"tune-{key.digest()}"):
+    with files.locked_if_possible(folder / "locks" / f"tune-{key.digest()}", patience):
         yield Turn(key, folder)
 
 

@@ -7,24 +7,28 @@ import subprocess
 import sys
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 import torch
 
-from surefoot import settings
 from surefoot.runtime.compiler import child_environment
 from surefoot.tuning.pruning import failure
 from surefoot.tuning.subject import Subject, Trial
 
 _START_SECONDS = 120  # PyTorch, from a cold disk
 TRIAL_SECONDS = 30  # one takes about a second
+_NO_START = "the worker did not start"
+
+
+def may_pass(problem: str) -> bool:
+    """Whether a trial failed through the state of the host, and not through its candidate."""
+    return problem.startswith((_NO_START, torch.OutOfMemoryError.__name__))
 
 
 class Worker:
     """Started by the first trial, and again after any that fails: a GPU's fault leaves the process unusable."""
 
-    def __init__(self, device: torch.device, cache_dir: Path) -> None:
-        self._device, self._cache_dir = device, cache_dir
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._process: subprocess.Popen[bytes] | None = None
 
     def try_out(self, subject: Subject, default: str, candidate: str) -> Trial | str:
@@ -49,7 +53,6 @@ class Worker:
     def _start(self) -> Trial | str | None:
         (inbox, requests), (replies, outbox) = os.pipe(), os.pipe()
         self._requests, self._replies = Connection(requests, readable=False), Connection(replies, writable=False)
-        own = {settings.AUTOTUNE.name: "off", settings.CACHE_DIR.name: str(self._cache_dir)}
         try:
             self._process = subprocess.Popen(
                 [
@@ -65,14 +68,14 @@ class Worker:
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 pass_fds=(inbox, outbox),
-                env=child_environment() | own,
+                env=child_environment(),
                 start_new_session=True,  # Ctrl-C must not read as a candidate's crash
             )
         finally:
             os.close(inbox)
             os.close(outbox)
         problem = self._receive(_START_SECONDS)
-        return problem and f"the worker did not start: {problem}"
+        return problem and f"{_NO_START}: {problem}"
 
     def _receive(self, seconds: float) -> Trial | str | None:
         assert self._process is not None

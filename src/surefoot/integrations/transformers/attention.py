@@ -18,6 +18,7 @@ from surefoot.attention.spec import AttentionSpec, Limits
 from surefoot.errors import InputError
 from surefoot.integrations.transformers.masks import ADVICE, Mask
 from surefoot.runtime.variant import next_power_of_2
+from surefoot.tuning.search import within_a_call
 
 # Keyword arguments with which a model asks for more than Surefoot computes.
 _UNSUPPORTED = {
@@ -123,7 +124,8 @@ def _planned(mask: Mask, spec: AttentionSpec, device: torch.device) -> PagedAtte
         requests = batch.seq_lens.shape[0]
         tokens = next_power_of_2(requests * mask.queries)
         limits = Limits(max_requests=next_power_of_2(requests), max_tokens=tokens, max_context=LONGEST)
-        attention = PagedAttention(spec, limits, device=device)
+        with within_a_call():
+            attention = PagedAttention(spec, limits, device=device)
         attention.plan(_moved(batch, device))
         mask.plans[spec, device] = attention
         if (seen := _backends_seen.get()) is not None:
