@@ -61,6 +61,7 @@ def driver(monkeypatch):
     driver = Driver()
     monkeypatch.setattr(cuda_launch, "_driver", lambda: driver)
     monkeypatch.setattr(cuda_launch, "_primary_context", cuda_launch._primary_context.__wrapped__)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
     monkeypatch.setattr(loader, "gpu_of", lambda device: driver.gpu)
     monkeypatch.setattr(loader, "_kernels", {})
     monkeypatch.setattr(loader, "_counts", dict.fromkeys(sf.stats(), 0))
@@ -84,7 +85,6 @@ def test_every_sampling_call_launches_from_the_bundle_with_arguments_of_the_decl
     """The interpreter would convert a wrong type. The driver's packing does not."""
     launched = []
     driver.cuLaunchKernelEx = lambda *arguments: launched.append(arguments)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
     monkeypatch.setattr(triton_backend, "gpu_of", lambda device: driver.gpu)
     monkeypatch.setattr(backends, "triton_obstacle", lambda *_: None)
     monkeypatch.setattr(operators, "backend_for", backends.backend_for.__wrapped__)

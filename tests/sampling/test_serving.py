@@ -55,6 +55,23 @@ def test_sampling_compiles_whole(backend):
 def test_bad_parameters(arguments, message):
     with pytest.raises(sf.InputError, match=message):
         sf.sample(torch.zeros(2, 10, device=DEVICE), **arguments)
+    if "backend" not in arguments:
+        with pytest.raises(sf.InputError, match=message):
+            sf.Sampler(10, device=DEVICE, backend="triton")(torch.zeros(2, 10, device=DEVICE), **arguments)
+
+
+def test_a_sampler_converts_what_is_not_as_the_kernels_take_it():
+    sampler, logits = sf.Sampler(300, device=DEVICE, backend="triton"), torch.randn(300, 3, device=DEVICE).T
+    ready = {"temperature": 2.0, "top_k": ints([9] * 3), "top_p": floats([0.5] * 3), "seeds": -5, "positions": 1}
+    expected = sampler(logits.contiguous(), **ready)
+    for other in (
+        {"temperature": 2},
+        {"top_k": ints([9] * 3, torch.int64)},
+        {"top_p": torch.nn.Parameter(floats(0.5))},
+        {"seeds": ints([-5] * 3)},
+        {"positions": ints([1], torch.int64).expand(3)},
+    ):
+        assert torch.equal(sampler(logits, **ready | other), expected)
 
 
 @pytest.mark.parametrize(

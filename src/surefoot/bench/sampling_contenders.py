@@ -21,11 +21,15 @@ _CAKE_MOST_K = 1024
 def surefoot(case: SamplingCase) -> Layer:
     workload = case.workload
     sampler = Sampler(workload.vocab, max(256, workload.rows), dtype=workload.dtype, device=case.seeds.device)
-    given = {"temperature": case.temperature, "top_k": case.top_k, "top_p": case.top_p, "min_p": case.min_p}
-    parameters: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    parameters["seeds"] = case.seeds
-    out = torch.empty_like(case.seeds)
-    return lambda layer: sampler(case.logits[layer], out=out, positions=case.positions[layer], **parameters)
+    filters = ((case.top_k, 0), (case.top_p, 1.0), (case.min_p, 0.0))
+    given: list[Any] = [off if values is None else values for values, off in filters]
+    (k, p, min_p), heat, seeds, out = given, case.temperature, case.seeds, torch.empty_like(case.seeds)
+
+    def run(layer: int) -> Tensor:
+        logits, at = case.logits[layer], case.positions[layer]
+        return sampler(logits, out=out, temperature=heat, top_k=k, top_p=p, min_p=min_p, seeds=seeds, positions=at)
+
+    return run
 
 
 def pytorch(case: SamplingCase) -> Layer:

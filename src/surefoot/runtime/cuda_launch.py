@@ -71,7 +71,8 @@ class _Launcher:
 
     def __init__(self, variant: Variant, device: int) -> None:
         layout = struct.Struct("".join(map(_code, variant.types)) + "0q")
-        self._pack, self._buffer = layout.pack_into, ctypes.create_string_buffer(layout.size + _ZERO_BYTES)
+        self._buffer = ctypes.create_string_buffer(layout.size + _ZERO_BYTES)
+        self._pack = functools.partial(layout.pack_into, memoryview(self._buffer), 0)
         self._name, self._device, self._context = variant.function, device, _primary_context(device)
         self._current, self._handle = ctypes.c_void_p(), self._context.value
         self._read_current = functools.partial(_driver().cuCtxGetCurrent, ctypes.byref(self._current))
@@ -94,7 +95,7 @@ class CudaKernel(_Launcher):
     def __call__(self, grid: Grid, *arguments: tuple[Any, ...]) -> None:
         launch, stream = self._launch, self._stream_of(self._device)
         with self._lock:
-            self._pack(self._buffer, 0, *sum(arguments, ()))
+            self._pack(*sum(arguments, ()))
             if launch.aim != (grid, stream):
                 launch.aim_at(grid, stream)
             self._read_current()
@@ -122,10 +123,10 @@ class CudaPair(_Launcher):
         self._name = f"{first.variant.function} and {second.variant.function}"
         self._launches = _Launch(first, self._buffer), _Launch(second, self._buffer)
 
-    def __call__(self, first_grid: Grid, second_grid: Grid, *values: Any) -> None:
+    def __call__(self, first_grid: Grid, second_grid: Grid, values: Sequence[Any]) -> None:
         (first, second), stream = self._launches, self._stream_of(self._device)
         with self._lock:
-            self._pack(self._buffer, 0, *values)
+            self._pack(*values)
             if first.aim != (first_grid, stream) or second.aim != (second_grid, stream):
                 first.aim_at(first_grid, stream)
                 second.aim_at(second_grid, stream)

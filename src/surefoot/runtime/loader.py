@@ -45,9 +45,9 @@ def load_pair(first: Variant, second: Variant, device: torch.device) -> Pair:
     if isinstance(one, CudaKernel) and isinstance(other, CudaKernel):
         return CudaPair(one, other, device.index)
 
-    def launch(first_grid: Grid, second_grid: Grid, *values: Any) -> None:
-        one(first_grid, values[: len(first.types)])
-        other(second_grid, values)
+    def launch(first_grid: Grid, second_grid: Grid, values: Sequence[Any]) -> None:
+        one(first_grid, tuple(values[: len(first.types)]))
+        other(second_grid, tuple(values))
 
     return launch
 

@@ -9,6 +9,7 @@ import functools
 import hashlib
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -68,7 +69,7 @@ class Kernel(Protocol):
 class Pair(Protocol):
     """Two kernels in turn, for little more host time than one. The first's parameters begin the second's."""
 
-    def __call__(self, first_grid: Grid, second_grid: Grid, *values: Any) -> None: ...
+    def __call__(self, first_grid: Grid, second_grid: Grid, values: Sequence[Any]) -> None: ...
 
 
 @dataclass(frozen=True)

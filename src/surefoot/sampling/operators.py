@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 
 from surefoot.sampling.backends import Backend, backend_for, choose_backend
-from surefoot.sampling.parameters import Drafts, Parameters
+from surefoot.sampling.parameters import READY, Drafts, Parameters
 from surefoot.sampling.results import Logprobs, Verified, empty_logprobs, empty_verified
-
-_DTYPES = (torch.float32, torch.int32, torch.float32, torch.float32, torch.int64, torch.int64)  # of `Parameters`
 
 
 def sample(logits: Tensor, parameters: Parameters, backend: str) -> Tensor:
@@ -82,7 +80,7 @@ def _as_tensors(logits: Tensor, values: Parameters) -> list[Tensor]:
     """An operator's argument cannot be a number at one call and a tensor at the next."""
     return [
         value.detach() if isinstance(value, Tensor) else logits.new_full(logits.shape[:1], value, dtype=dtype)
-        for value, dtype in zip(values, _DTYPES, strict=False)
+        for value, (dtype, *_) in zip(values, READY, strict=False)
     ]
 
 

@@ -43,6 +43,15 @@ class Stream(NamedTuple):
 Parameters = list[Any]
 
 
+#: For each of them, what needs no converting: a tensor's dtype, or a number's type and its range.
+READY: tuple[tuple[torch.dtype, type[float], float, float], ...] = (
+    (torch.float32, float, 0.0, 3.4e38),
+    (torch.int32, int, 0, _INT32_MAX),
+    *[(torch.float32, float, 0.0, 1.0)] * 2,
+    *[(torch.int64, int, -(2**63), 2**63 - 1)] * 2,
+)
+
+
 class Drafts(NamedTuple):
     tokens: Tensor  # int64 [rows, n]
     probs: Tensor | None  # float32 [rows, n, vocab]
@@ -74,16 +83,8 @@ def drafts_for(logits: Tensor, tokens: Tensor, probs: Tensor | None) -> Drafts:
 
 
 def parameters_for(logits: Tensor, *values: Any) -> Parameters:
-    """What a server passes at every step goes through with no further call: there is 25 µs for a whole `sample`."""
-    shape, device, checked = (logits.shape[0],), logits.device, []
-    for value, (name, dtype, number, most, convert) in zip(values, _KINDS):  # noqa: B905  a keyword is slow
-        if isinstance(value, Tensor):
-            if value.dtype != dtype or value.shape != shape or value.device != device:
-                value = convert(name, value, (shape, device))
-        elif type(value) is not number or not 0 <= value <= most:
-            value = convert(name, value, (shape, device))
-        checked.append(value)
-    return checked
+    rows = (logits.shape[0],), logits.device
+    return [convert(name, value, rows) for value, (name, convert) in zip(values, _CONVERTERS.items(), strict=False)]
 
 
 def fresh_seeds(logits: Tensor, generator: torch.Generator | None, room: Tensor | None = None) -> Consecutive | Tensor:
@@ -112,7 +113,7 @@ def _reserve(generator: torch.Generator) -> Consecutive:
 
 def _counter(name: str, value: int | Tensor | None, rows: _Rows) -> int | Tensor:
     if isinstance(value, Tensor):
-        return _per_row(name, value, checks.INTEGERS, rows).long()
+        return _per_row(name, value, checks.INTEGERS, torch.int64, rows)
     if type(value) is Consecutive:
         return value
     return 0 if value is None else checks.integer(name, value, -(2**63), 2**63 - 1)
@@ -120,39 +121,33 @@ def _counter(name: str, value: int | Tensor | None, rows: _Rows) -> int | Tensor
 
 def _real(name: str, value: float | Tensor, rows: _Rows) -> float | Tensor:
     if isinstance(value, Tensor):
-        return _per_row(name, value, _REALS, rows).float()
+        return _per_row(name, value, _REALS, torch.float32, rows)
     return checks.number(name, value, 0, math.inf if name == "temperature" else 1)
 
 
 def _top_k(name: str, value: int | Tensor, rows: _Rows) -> int | Tensor:
     if not isinstance(value, Tensor):
         return max(0, min(checks.integer(name, value, -(2**63), 2**63 - 1), _INT32_MAX))
-    value = _per_row(name, value, _REALS, rows)
+    value = _per_row(name, value, _REALS, value.dtype, rows)
+    if value.dtype == torch.int32:
+        return value
     if value.is_floating_point():
         value = value.float().nan_to_num(0)
     return (value.clamp(0, 2**30) if value.itemsize >= 4 else value).int()
 
 
-def _per_row(name: str, value: Tensor, dtypes: tuple[torch.dtype, ...], rows: _Rows) -> Tensor:
+def _per_row(name: str, value: Tensor, dtypes: tuple[torch.dtype, ...], wanted: torch.dtype, rows: _Rows) -> Tensor:
     shape, device = rows
     value = value.expand(shape) if value.ndim == 0 else value
     checks.tensor(name, value, shape, dtypes, device)
-    return value
+    return value if value.dtype == wanted else value.to(wanted)
 
 
-class _Kind(NamedTuple):
-    name: str
-    dtype: torch.dtype  # of a tensor that needs no converting
-    number: type[float]  # likewise, of a number from 0 to `most`
-    most: float
-    convert: Callable[[str, Any, _Rows], Any]  # checks and converts any other value
-
-
-_KINDS = (
-    _Kind("temperature", torch.float32, float, 1e30, _real),
-    _Kind("top_k", torch.int32, int, _INT32_MAX, _top_k),
-    _Kind("top_p", torch.float32, float, 1.0, _real),
-    _Kind("min_p", torch.float32, float, 1.0, _real),
-    _Kind("seeds", torch.int64, int, 2**63 - 1, _counter),
-    _Kind("positions", torch.int64, int, 2**63 - 1, _counter),
-)
+_CONVERTERS: dict[str, Callable[[str, Any, _Rows], Any]] = {
+    "temperature": _real,
+    "top_k": _top_k,
+    "top_p": _real,
+    "min_p": _real,
+    "seeds": _counter,
+    "positions": _counter,
+}

@@ -130,6 +130,8 @@ class Sampler:
         with torch.inference_mode(False):  # or a call outside that mode could not write to them
             self._scratch = torch.empty(size, dtype=torch.uint8, device=self.device)
             self._fresh_seeds = torch.empty(self.max_rows, dtype=torch.int64, device=self.device)
+        self._wanted_logits, self._wanted_out = (self.vocab, 1, dtype, self.device, False), (torch.int64, self.device)
+        self._shortcut = getattr(self._implementation, "sample_if_ready", None)
         self.workspace_bytes = self._scratch.nbytes + self._fresh_seeds.nbytes
 
     def __call__(
@@ -146,20 +148,28 @@ class Sampler:
         generator: torch.Generator | None = None,
     ) -> Tensor:
         """As `sample`. ``out`` is int64 ``[rows]``."""
-        logits = logits_for("logits", logits, ("rows", self.vocab), (self.dtype,), self.device)
-        rows = logits.shape[0]
+        # This runs at every step, so quick comparisons guard the checks that word the errors.
+        shape = logits.shape if isinstance(logits, Tensor) else ()
+        if (
+            len(shape) != 2
+            or (shape[1], logits.stride()[1], logits.dtype, logits.device, logits.requires_grad) != self._wanted_logits
+        ):
+            logits = logits_for("logits", logits, ("rows", self.vocab), (self.dtype,), self.device)
+        rows = shape[0]
         if rows > self.max_rows:
             raise InputError(f"logits has {rows} rows, and max_rows is {self.max_rows}. Split the batch or raise it.")
         if out is None:
             out = torch.empty(rows, dtype=torch.int64, device=self.device)
-        else:
+        elif not isinstance(out, Tensor) or out.shape != (rows,) or (out.dtype, out.device) != self._wanted_out:
             checks.tensor("out", out, (rows,), (torch.int64,), self.device)
         seeds = fresh_seeds(logits, generator, self._fresh_seeds) if seeds is None else seeds
-        parameters = parameters_for(logits, temperature, top_k, top_p, min_p, seeds, positions)
+        given = temperature, top_k, top_p, min_p, seeds, 0 if positions is None else positions
         if torch.compiler.is_compiling():
-            out.copy_(operators.sample(logits, parameters, self.backend))
-        elif rows:
-            self._implementation.sample(logits, parameters, self._scratch, out)
+            out.copy_(operators.sample(logits, parameters_for(logits, *given), self.backend))
+        elif not (rows and self._shortcut and self._shortcut(logits, rows, given, self._scratch.data_ptr(), out)):
+            parameters = parameters_for(logits, *given)
+            if rows:
+                self._implementation.sample(logits, parameters, self._scratch, out)
         return out
 
     def explain(self) -> str:

@@ -1,7 +1,8 @@
 """Sampling on the Triton kernels. Each call is a pass that summarises the logits, then a team for each row."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from surefoot.devices import gpu_of
 from surefoot.runtime.loader import load, load_pair
 from surefoot.runtime.variant import Kernel, ceil_div
 from surefoot.sampling.kernels import arguments as args
-from surefoot.sampling.parameters import Consecutive, Drafts, Parameters
+from surefoot.sampling.parameters import READY, Consecutive, Drafts, Parameters
 from surefoot.sampling.results import Logprobs, Verified
 from surefoot.sampling.variants import RESIDENT, block_size, padded_blocks, sampling_variants, scratch_bytes
 
@@ -38,16 +39,32 @@ class TritonBackend:
         return [f"{self._blocks} blocks of {block_size(self._vocab)} tokens in a row"]
 
     def sample(self, logits: Tensor, parameters: Parameters, scratch: Tensor, out: Tensor) -> None:
-        rows = logits.shape[0]
-        self._summarise_and_draw(
-            (rows * self._chunks, 1),
-            (rows, self._team(rows, parameters)),
-            *self._source(logits),
-            *self._lay_out(scratch, rows),
-            *_per_row(parameters),
-            out.data_ptr(),
-            out.stride()[0],
-        )
+        launched = self.sample_if_ready(logits, logits.shape[0], parameters, scratch.data_ptr(), out)
+        assert launched
+
+    def sample_if_ready(self, logits: Tensor, rows: int, parameters: Sequence[Any], scratch: int, out: Tensor) -> bool:
+        """Launches, unless a parameter needs converting or refusing.
+
+        At batch 1 the host takes longer than the GPU, so this tests and packs each value in one visit.
+        """
+        shape, device, array = (rows,), self._device, self._array_bytes * rows
+        values: list[float] = [logits.data_ptr(), logits.stride()[0], self._vocab]
+        values += scratch, scratch + array, scratch + 2 * array, scratch + 3 * array
+        for value, (dtype, number, least, most) in zip(parameters, READY):  # noqa: B905  a keyword is slow
+            if type(value) is number and least <= value <= most:
+                values += 0, 0, value
+            elif isinstance(value, Tensor):
+                if value.dtype is not dtype or value.shape != shape or value.device != device:
+                    return False
+                values += value.data_ptr(), value.stride()[0], 0
+            elif type(value) is Consecutive:
+                values += 0, 1, value
+            else:
+                return False
+        values += out.data_ptr(), out.stride()[0]
+        team = self._team(rows, parameters[1], parameters[2])
+        self._summarise_and_draw((rows * self._chunks, 1), (rows, team), values)
+        return True
 
     def filter(self, logits: Tensor, parameters: Parameters, scratch: Tensor, out: Tensor) -> None:
         rows = logits.shape[0]
@@ -89,16 +106,16 @@ class TritonBackend:
     def _verify_kernels(self) -> list[Kernel]:
         return load([self._variants.summarise_slots, self._variants.judge, self._variants.cut_chains], self._device)
 
-    def _team(self, rows: int, parameters: Parameters) -> int:
+    def _team(self, rows: int, top_k: int | Tensor, top_p: float | Tensor) -> int:
         """The programs for each row. Any that a row does not need leave at once, but still take time to start."""
-        top_k, top_p = parameters[1:3]
         if type(top_k) is not int:  # most rows that have a k have a small one
             room = self._resident
         elif top_k > args.SMALL_K or (not top_k and (type(top_p) is not float or top_p < 1)):
             room = 2 * self._resident  # a second wave costs less than a pass by one SM
         else:
             return 1
-        return min(args.LARGEST_TEAM, 1 << (room // rows or 1).bit_length() - 1)
+        fitting = room // rows or 1
+        return args.LARGEST_TEAM if fitting >= args.LARGEST_TEAM else 1 << fitting.bit_length() - 1
 
     def _source(self, logits: Tensor) -> Arguments:
         """`args.Logits`."""
