@@ -12,7 +12,7 @@ demo: .venv/installed
 	$(BIN)/surefoot generate "$$PROMPT"
 
 test: .venv/installed
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check .
