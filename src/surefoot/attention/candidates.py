@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from surefoot.attention.hopper.kernels.arguments import BOX_SLOTS
-from surefoot.attention.hopper.tiles import Shape, Shapes, choose_shapes
+from surefoot.attention.hopper.tiles import Shape, Shapes, choose_shapes, hopper_obstacle
 from surefoot.attention.hopper.variants import hopper_variants
 from surefoot.attention.spec import AttentionSpec
 from surefoot.attention.tiles import SMALLEST, Tiling, Tilings, choose_tilings, shared_bytes
@@ -25,6 +25,10 @@ Changes = dict[str, Any]
 
 _MOST_WARPS = 16  # 1,024 threads, where a warp has 64
 _REGISTERS = 65_536  # of an SM
+
+
+def backends_for(spec: AttentionSpec, gpu: Gpu) -> list[str]:
+    return ["triton"] if hopper_obstacle(spec, gpu) else ["hopper", "triton"]
 
 
 def default_tiles(backend: str, spec: AttentionSpec, gpu: Gpu) -> Tiles:

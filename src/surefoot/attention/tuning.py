@@ -9,7 +9,16 @@ import torch
 
 from surefoot import checks
 from surefoot.attention import probes
-from surefoot.attention.candidates import DEFAULT, LANES, Tiles, default_tiles, lane_candidates, variants_of, with_tile
+from surefoot.attention.candidates import (
+    DEFAULT,
+    LANES,
+    Tiles,
+    backends_for,
+    default_tiles,
+    lane_candidates,
+    variants_of,
+    with_tile,
+)
 from surefoot.attention.hopper.backend import HopperBackend
 from surefoot.attention.hopper.tiles import hopper_obstacle
 from surefoot.attention.spec import AttentionSpec
@@ -19,7 +28,7 @@ from surefoot.devices import INTERPRETER, Gpu, gpu_of
 from surefoot.runtime.backends import Measured, portable_obstacle
 from surefoot.runtime.variant import next_power_of_2
 from surefoot.tuning import timing
-from surefoot.tuning.subject import Candidate, Subject, Trial, forget_stored, measured_backend, stored
+from surefoot.tuning.subject import Candidate, Subject, Trial, forget_stored, stored
 
 BACKENDS: dict[str, type[TritonBackend]] = {"hopper": HopperBackend, "triton": TritonBackend}
 
@@ -80,7 +89,7 @@ class Backends(_ForSpec):
     title = "attention backend"
 
     def candidates(self) -> list[Candidate]:
-        served = _backends_for(self.spec, self.gpu)
+        served = backends_for(self.spec, self.gpu)
         found = [
             Candidate(name, variants_of(self.spec, default_tiles(name, self.spec, self.gpu), self.gpu))
             for name in served
@@ -103,7 +112,7 @@ def subjects_for(spec: AttentionSpec, gpu: Gpu, backend: str | None = None) -> l
     """For one backend, or for "auto". On the CPU, which only interprets kernels, "auto" has nothing to tune."""
     if portable_obstacle(gpu, spec.dtype, spec.cache_dtype) or (backend is None and gpu is INTERPRETER):
         return []
-    names = [name for name in _backends_for(spec, gpu) if backend in (None, name)]
+    names = [name for name in backends_for(spec, gpu) if backend in (None, name)]
     lanes: list[Subject] = [Lane(spec, gpu, name, lane) for name in names for lane in LANES]
     return lanes if backend else [*lanes, Backends(spec, gpu)]
 
@@ -122,11 +131,7 @@ def tuned_tiles(backend: str, spec: AttentionSpec, device: torch.device) -> Tune
 
 
 def fastest_backend(spec: AttentionSpec, device: torch.device) -> Measured | None:
-    return measured_backend(Backends(spec, gpu_of(device)))
-
-
-def _backends_for(spec: AttentionSpec, gpu: Gpu) -> list[str]:
-    return ["triton"] if hopper_obstacle(spec, gpu) else ["hopper", "triton"]
+    return stored(Backends(spec, gpu_of(device)))
 
 
 def _race(

@@ -83,10 +83,8 @@ def _run_attention(case: AttentionCase, rivals: Sequence[str], repeats: int) -> 
 def _run_sampling(case: SamplingCase, rivals: Sequence[str], repeats: int) -> dict[str, Timing]:
     timings, contenders = _checked(case, sampling_contenders.CONTENDERS, rivals)
     timed = _time_on_gpu(case, contenders, timings, repeats)
-    for (
-        name,
-        contender,
-    ) in timed.items():  # not in turns: a rival's Python would push this one's out of the CPU's caches
+    # Not in turns: a rival's Python would push this one's out of the CPU's caches.
+    for name, contender in timed.items():
         alone = timing.wall_times({name: contender}, case.layers, repeats, case.reset, torch.cuda.synchronize)
         timings[name].wall_us = alone[name].median
     return timings

@@ -6,11 +6,9 @@ from typing import Any
 import torch
 
 from surefoot import checks
-from surefoot.attention.hopper.tiles import choose_shapes, hopper_obstacle
-from surefoot.attention.hopper.variants import hopper_variants
+from surefoot.attention.candidates import backends_for, default_tiles, variants_of
 from surefoot.attention.spec import FP8, AttentionSpec
-from surefoot.attention.tiles import choose_tilings
-from surefoot.attention.variants import attention_variants, merge_variant
+from surefoot.attention.variants import merge_variant
 from surefoot.deploy.model import Model
 from surefoot.devices import GPUS, Gpu
 from surefoot.errors import BundleError, InputError
@@ -47,9 +45,8 @@ class Deployment:
         found: list[Variant] = []
         for paged in self.specs:
             for spec in forms_of(paged):
-                if not hopper_obstacle(spec, self.gpu):
-                    found += hopper_variants(spec, choose_shapes(spec), self.gpu)
-                found += attention_variants(spec, choose_tilings(spec, self.gpu), self.gpu)
+                for backend in backends_for(spec, self.gpu):
+                    found += variants_of(spec, default_tiles(backend, spec, self.gpu), self.gpu)
             found.append(merge_variant(paged.head_dim, paged.dtype, self.gpu))
             for dtype in (torch.float32, paged.dtype):
                 found += sampling_variants(self.vocab, dtype, self.gpu)

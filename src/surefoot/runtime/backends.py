@@ -26,9 +26,9 @@ class Choice(NamedTuple):
 
 
 class Measured(NamedTuple):
-    """The backend that tuning found fastest."""
+    """The backend or tile that tuning found fastest."""
 
-    name: str
+    winner: str
     evidence: str
 
 
@@ -55,10 +55,10 @@ def choose(
 def _fastest(obstacles: Mapping[str, str | None], device: torch.device, measured: Measured | None) -> Choice:
     if device.type == "cpu" and not obstacles["triton"]:
         obstacles = {**obstacles, "triton": "on the CPU it is interpreted, which is only for tests"}
-    if measured and not obstacles[measured.name]:
-        reason = f"{measured.name} was timed faster or level: {measured.evidence}"
+    if measured and not obstacles[measured.winner]:
+        reason = f"{measured.winner} was timed faster or level: {measured.evidence}"
         return Choice(
-            measured.name, {name: why or reason for name, why in obstacles.items() if name != measured.name}, True
+            measured.winner, {name: why or reason for name, why in obstacles.items() if name != measured.winner}, True
         )
     name = next(name for name, obstacle in obstacles.items() if not obstacle)
     if name == "torch" and device.type == "cuda":

@@ -13,7 +13,7 @@ from surefoot.sampling.torch_backend import TorchBackend
 from surefoot.sampling.triton_backend import TritonBackend
 from surefoot.sampling.tuning import SamplerBackends
 from surefoot.sampling.variants import MAX_VOCAB
-from surefoot.tuning.subject import measured_backend
+from surefoot.tuning.subject import stored
 
 Backend = TritonBackend | TorchBackend
 
@@ -23,7 +23,7 @@ def choose_backend(asked: str, vocab: int, device: torch.device, alternatives: i
     obstacle = vocab_obstacle(vocab) or triton_obstacle(device, torch.float32)
     if alternatives > MOST_ALTERNATIVES:
         obstacle = f"top is {alternatives:,}, and the kernels rank at most {MOST_ALTERNATIVES:,} alternatives"
-    measured = None if obstacle else measured_backend(SamplerBackends(vocab, gpu_of(device)))
+    measured = None if obstacle else stored(SamplerBackends(vocab, gpu_of(device)))
     return choose(asked, settings.SAMPLER, {"triton": obstacle, "torch": None}, device, measured)
 
 

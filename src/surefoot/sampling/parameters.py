@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -104,7 +105,7 @@ def fresh_seeds(logits: Tensor, generator: torch.Generator | None, room: Tensor 
 
 
 def _reserve(generator: torch.Generator) -> Consecutive:
-    """A GPU's generator is a seed and a count, so the host can advance it, in a tenth of the time of a launch."""
+    """A GPU's generator is a seed and a count, so the host can advance it with no launch."""
     with _reserving:
         offset = generator.get_offset()
         generator.set_offset(offset + _PHILOX_OUTPUTS)
@@ -119,10 +120,10 @@ def _counter(name: str, value: int | Tensor | None, rows: _Rows) -> int | Tensor
     return 0 if value is None else checks.integer(name, value, -(2**63), 2**63 - 1)
 
 
-def _real(name: str, value: float | Tensor, rows: _Rows) -> float | Tensor:
+def _real(name: str, value: float | Tensor, rows: _Rows, most: float = 1) -> float | Tensor:
     if isinstance(value, Tensor):
         return _per_row(name, value, _REALS, torch.float32, rows)
-    return checks.number(name, value, 0, math.inf if name == "temperature" else 1)
+    return checks.number(name, value, 0, most)
 
 
 def _top_k(name: str, value: int | Tensor, rows: _Rows) -> int | Tensor:
@@ -144,7 +145,7 @@ def _per_row(name: str, value: Tensor, dtypes: tuple[torch.dtype, ...], wanted: 
 
 
 _CONVERTERS: dict[str, Callable[[str, Any, _Rows], Any]] = {
-    "temperature": _real,
+    "temperature": partial(_real, most=math.inf),
     "top_k": _top_k,
     "top_p": _real,
     "min_p": _real,

@@ -68,11 +68,6 @@ class Subject(Protocol):
         """On scratch tensors. Raises if the candidate's numbers are wrong."""
 
 
-class Stored(NamedTuple):
-    winner: str
-    evidence: str
-
-
 def key_of(subject: Subject) -> table.Key:
     """It changes with the candidates and with their source, so a result never outlives what was timed."""
     kernels = [
@@ -87,7 +82,7 @@ def winner_of(subject: Subject, result: table.Result) -> Candidate | None:
     return next((each for each in subject.candidates() if each.name == result.winner and not each.obstacle), None)
 
 
-def stored(subject: Subject) -> Stored | None:
+def stored(subject: Subject) -> Measured | None:
     """Read once, so that what another process tunes cannot change this one's kernels as it serves."""
     return _stored(subject, table.folders())
 
@@ -96,16 +91,11 @@ def forget_stored() -> None:
     _stored.cache_clear()
 
 
-def measured_backend(subject: Subject) -> Measured | None:
-    found = stored(subject)
-    return found and Measured(*found)
-
-
 @functools.cache
-def _stored(subject: Subject, folders: tuple[Path, ...]) -> Stored | None:
+def _stored(subject: Subject, folders: tuple[Path, ...]) -> Measured | None:
     if not any(os.path.exists(folder / table.FILE) for folder in folders):  # spares a start-up the hashing
         return None
     result, path = table.look_up(key_of(subject)) or (None, None)
     if result is None or winner_of(subject, result) is None:
         return None
-    return Stored(result.winner, f"{result.describe()}, as stored in {path}")
+    return Measured(result.winner, f"{result.describe()}, as stored in {path}")

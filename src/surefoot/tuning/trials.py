@@ -1,6 +1,5 @@
 """Timing a launch without a trace in its tensors, and deciding whether a gain is more than noise."""
 
-import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -40,13 +39,13 @@ def timer_for(device: torch.device, warmup: float | None, rep: float | None, use
     return lambda launch, quantiles: do_bench(launch, warmup=warmup or 25, rep=rep or 100, quantiles=quantiles)
 
 
-def _time_on_cpu(launch: Callable[[], object], quantiles: object) -> tuple[float, float, float]:
+def _time_on_cpu(launch: Callable[[], object], quantiles: object) -> Time:
     samples = []
     for _ in range(_CPU_RUNS):
         start = time.perf_counter()
         launch()
         samples.append(1e3 * (time.perf_counter() - start))
-    return statistics.median(samples), min(samples), max(samples)
+    return Time.of(samples)
 
 
 def tensors_in(arguments: Iterable[object]) -> Iterator[Tensor]:
