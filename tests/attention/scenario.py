@@ -1,6 +1,7 @@
 """A random batch in a paged cache, with the answer that it should give."""
 
 import math
+import re
 from itertools import accumulate
 
 import pytest
@@ -11,6 +12,13 @@ from surefoot.attention.hopper.tiles import hopper_obstacle
 from surefoot.devices import GPUS
 from tests.attention import reference
 from tests.support import DEVICE, HALF, ints
+
+
+def least_size(spec, device, **limits):
+    """The smallest workspace that works, as the refusal of a smaller one names it."""
+    with pytest.raises(sf.WorkspaceError) as refusal:
+        sf.workspace_bytes(spec, sf.Limits(max_workspace_bytes=0, **limits), device=device)
+    return int(re.search(r"is (\d+) bytes\. Raise", str(refusal.value))[1])
 
 
 class Scenario:
@@ -35,9 +43,10 @@ class Scenario:
         edges = [0, *accumulate(queries for queries, _ in requests)]
         self.q = torch.randn(edges[-1] + padding, heads[0], dim, device=DEVICE).to(dtype)
         starts = kv_starts or [0] * len(requests)
+        page_size = page_size or 1 + max(start + keys for start, (_, keys) in zip(starts, requests, strict=True))
         counts = [-(-(start + keys) // page_size) for start, (_, keys) in zip(starts, requests, strict=True)]
         pages = (torch.randperm(sum(counts)) + 1).split(counts)
-        table = torch.full((len(requests), max(counts, default=0) + 2), -1, dtype=torch.int32)
+        table = torch.full((len(requests), max(counts, default=0) + 2 if self.page_size else 1), -1, dtype=torch.int32)
         slots = []
         for row, (start, (queries, keys)) in enumerate(zip(starts, requests, strict=True)):
             places = torch.arange(start, start + keys)

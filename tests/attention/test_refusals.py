@@ -33,7 +33,7 @@ def shifted(tensor):
         ({"softcap": -1}, "softcap is -1"),
         ({"softcap": float("nan")}, "softcap is nan"),
         ({"sinks": torch.ones(8)}, "sinks is a Tensor.*True or False"),
-        ({"batch_invariant": True}, "batch_invariant"),
+        ({"batch_invariant": "yes"}, "batch_invariant"),
     ],
 )
 def test_a_bad_spec(fields, message):

@@ -1,7 +1,6 @@
 """The workspace's size, its ceiling, and that the kernels stay inside it."""
 
 import math
-import re
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from hypothesis import strategies as st
 import surefoot as sf
 from surefoot.devices import GPUS
 from tests.attention import reference
-from tests.attention.scenario import Scenario
+from tests.attention.scenario import Scenario, least_size
 from tests.support import DEVICE, HALF, HAS_GPU, Guarded, ints
 
 SPEC = sf.AttentionSpec(q_heads=64, kv_heads=4, head_dim=128)
@@ -19,12 +18,6 @@ SPEC = sf.AttentionSpec(q_heads=64, kv_heads=4, head_dim=128)
 
 def size(spec=SPEC, device="h100", **limits):
     return sf.workspace_bytes(spec, sf.Limits(**limits), device=device)
-
-
-def least_size(spec=SPEC, device="h100", **limits):
-    with pytest.raises(sf.WorkspaceError) as refusal:
-        size(spec, device, max_workspace_bytes=0, **limits)
-    return int(re.search(r"is (\d+) bytes\. Raise", str(refusal.value))[1])
 
 
 def ceilings(case):
@@ -68,7 +61,7 @@ def test_a_gpu_and_its_name_give_the_same_size():
 
 @given(ceiling=st.integers(0, 40 << 20), gpu=st.sampled_from(list(GPUS)), requests=st.integers(1, 10_000))
 def test_a_ceiling_is_met_or_refused_with_the_least_that_works(ceiling, gpu, requests):
-    least = least_size(device=gpu, max_requests=requests)
+    least = least_size(SPEC, gpu, max_requests=requests)
     assert size(device=gpu, max_requests=requests, max_workspace_bytes=least) == least
     if ceiling >= least:
         assert least <= size(device=gpu, max_requests=requests, max_workspace_bytes=ceiling) <= ceiling

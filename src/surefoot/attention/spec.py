@@ -20,7 +20,7 @@ class AttentionSpec:
 
     ``page_size=None`` is dense or ragged K/V: each request lies in one page, of any size. ``kv_dtype`` defaults to
     ``dtype``. ``window=W`` lets a query see W keys, its own included. ``sinks`` and ``alibi`` say whether calls will
-    pass sinks and slopes.
+    pass sinks and slopes. With ``batch_invariant``, a token's bits depend only on its query and its keys.
     """
 
     q_heads: int
@@ -56,8 +56,6 @@ class AttentionSpec:
                 raise InputError(f"window is {self.window} and causal is False; a window needs causal=True.")
         if self.softcap is not None:
             object.__setattr__(self, "softcap", checks.number("softcap", self.softcap, least=0))
-        if self.batch_invariant:
-            raise InputError("batch_invariant=True is not supported in this release; leave it False.")
 
     @property
     def group(self) -> int:

@@ -60,6 +60,14 @@ _PREFILL = {
     256: Tiling(rows=128, keys=64, warps=8, stages=2, programs=1, costs=_MULTIPLYING),
     512: Tiling(rows=32, keys=32, warps=8, stages=2, programs=1, costs=_MULTIPLYING),
 }
+# With batch invariance one kernel serves both lanes, so no GPU or compiler can make them round differently. It holds
+# two sets of sums, hence the shorter tiles.
+_INVARIANT = {
+    64: Tiling(rows=64, keys=64, warps=4, stages=3, programs=3, costs=_STREAMING),
+    128: Tiling(rows=64, keys=64, warps=4, stages=3, programs=2, costs=_STREAMING),
+    256: Tiling(rows=64, keys=64, warps=8, stages=2, programs=1, costs=_STREAMING),
+    512: Tiling(rows=16, keys=32, warps=8, stages=2, programs=1, costs=_STREAMING),
+}
 # True float32 has no tensor cores, and its products live in registers.
 _FLOAT32 = Tilings(
     Tiling(rows=16, keys=32, warps=4, stages=2, programs=2, costs=_STREAMING),
@@ -73,6 +81,9 @@ def padded_dim(head_dim: int) -> int:
 
 def choose_tilings(spec: AttentionSpec, gpu: Gpu) -> Tilings:
     dims = max(64, padded_dim(spec.head_dim))
+    if spec.batch_invariant:
+        tiling = _fit(_FLOAT32.decode if spec.dtype == torch.float32 else _INVARIANT[dims], spec, gpu)
+        return Tilings(tiling, replace(tiling, costs=_MULTIPLYING))
     decode, prefill = _FLOAT32 if spec.dtype == torch.float32 else (_DECODE[dims], _PREFILL[dims])
     if spec.dtype.itemsize == 2 and spec.cache_dtype.itemsize == 1 and dims <= 128:
         decode = _DECODE_FP8

@@ -22,6 +22,8 @@ class TorchBackend:
         """There is nothing to prepare: each call reads the lengths."""
 
     def describe(self) -> list[str]:
+        if self._spec.batch_invariant:
+            return ["one token at a time, for batch invariance"]
         return ["one request at a time; fused SDPA unless the call has a softcap, sinks, ALiBi or an LSE"]
 
     @torch.no_grad()
@@ -48,6 +50,8 @@ class TorchBackend:
             slots = range(kv_start + keys.start, kv_start + keys.stop)
             k, v = (_gather(pool.stored, table[request], slots).to(call.q.dtype) for pool in (call.k, call.v))
             step = max(16, _SCORES_AT_ONCE // (self._spec.q_heads * max(len(keys), 1)))
+            if self._spec.batch_invariant:  # PyTorch chooses its order of summation by shapes, strides and alignment
+                step = 1
             for first in range(0, len(rows), step):
                 chunk = slice(first, first + step)
                 seen = self._visible(positions[chunk], keys)
@@ -73,7 +77,10 @@ class TorchBackend:
             visible = (distance >= 0) & (distance < spec.window) if spec.window else distance >= 0
         scale = call.scale * float(call.k.factor)
 
-        if keys and scale > 0 and not (spec.softcap or spec.sinks or spec.alibi) and call.lse is None:
+        if spec.batch_invariant:
+            q, k, v = (part.new_empty(part.shape, dtype=torch.float32).copy_(part) for part in (q, k, v))
+        is_plain = not (spec.softcap or spec.sinks or spec.alibi or spec.batch_invariant)
+        if keys and scale > 0 and is_plain and call.lse is None:
             out = _fused(q, k, v, visible, scale)
         else:
             scores = (q.float().flatten(1, 2) @ k.float().mT).unflatten(1, q.shape[1:3]) * scale

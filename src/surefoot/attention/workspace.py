@@ -61,6 +61,7 @@ class Layout:
             "tile_ends": 2 * self.max_requests,
             "tile_blocks": 2 * tiles,
             "tile_rows": 2 * tiles,
+            "tile_segments": 2 * tiles,
             "tile_places": 2 * tiles,
             "class_sizes": 2 * CLASSES,
         }
@@ -140,7 +141,7 @@ def _unconstrained(spec: AttentionSpec, limits: Limits, gpu: Gpu) -> Layout:
     prefill_requests = min(limits.max_requests, limits.max_tokens // (decode_rows // spec.group + 1))
     prefill_tiles = ceil_div(limits.max_tokens * spec.group, prefill.rows) + prefill_requests
     rooms = (
-        Room(decode_tiles, _DECODE_PIECES * gpu.sms * decode.rows),
+        Room(decode_tiles, (1 + spec.batch_invariant) * _DECODE_PIECES * gpu.sms * decode.rows),
         Room(prefill_tiles, _PREFILL_PIECES * gpu.sms * prefill.rows if prefill_requests else 0),
     )
     return Layout(spec, limits.max_requests, gpu.sms, decode_rows, *rooms)

@@ -19,13 +19,13 @@ from surefoot.bench.attention_case import AttentionCase, Layer
 _FLASHINFER_WORKSPACE_BYTES = 394 << 20  # vLLM's default
 
 
-def surefoot(case: AttentionCase) -> Layer:
-    attention, _ = surefoot_planned(case)
+def surefoot(case: AttentionCase, batch_invariant: bool = False) -> Layer:
+    attention, _ = surefoot_planned(case, batch_invariant)
     caches = [KVCache(k, v) for k, v in zip(case.k, case.v, strict=True)]
     return lambda layer: attention(case.q, caches[layer], out=case.out)
 
 
-def surefoot_planned(case: AttentionCase) -> tuple[PagedAttention, Batch]:
+def surefoot_planned(case: AttentionCase, batch_invariant: bool = False) -> tuple[PagedAttention, Batch]:
     workload = case.workload
     spec = AttentionSpec(
         q_heads=case.q_heads,
@@ -34,6 +34,7 @@ def surefoot_planned(case: AttentionCase) -> tuple[PagedAttention, Batch]:
         page_size=workload.page_size,
         kv_dtype=workload.kv_dtype,
         window=workload.window,
+        batch_invariant=batch_invariant,
     )
     requests, tokens = (2048, 32768) if workload.like_vllm else (256, 8192)
     limits = Limits(max_requests=max(requests, len(case.lengths)), max_tokens=max(tokens, len(case.q)))
@@ -70,7 +71,8 @@ def pytorch(case: AttentionCase) -> Layer:
     return run
 
 
-def flash_attention_3(case: AttentionCase) -> Layer:
+def flash_attention_3(case: AttentionCase, splits: int = 0) -> Layer:
+    """With ``splits`` at 0 it chooses how many. One is its way to batch invariance."""
     from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
 
     workload = case.workload
@@ -85,6 +87,7 @@ def flash_attention_3(case: AttentionCase) -> Layer:
         page_size=workload.page_size,
         causal=True,
         window_size=_window_pair(case),
+        num_splits=splits,
     )
     descale = _unit_scales(case) if _is_fp8(case) else None
     attend = functools.partial(
@@ -98,6 +101,7 @@ def flash_attention_3(case: AttentionCase) -> Layer:
         causal=True,
         window_size=list(_window_pair(case)),
         scheduler_metadata=schedule,
+        num_splits=splits,
         fa_version=3,
         out=case.out,
         **dict.fromkeys(("q_descale", "k_descale", "v_descale"), descale),
@@ -182,7 +186,9 @@ def flashinfer_xqa(case: AttentionCase) -> Layer | None:
 
 CONTENDERS: dict[str, Callable[[AttentionCase], Layer | None]] = {
     "surefoot": surefoot,
+    "surefoot-invariant": functools.partial(surefoot, batch_invariant=True),
     "fa3": flash_attention_3,
+    "fa3-one-split": functools.partial(flash_attention_3, splits=1),
     "vllm-triton": vllm_triton,
     "flashinfer": functools.partial(flashinfer_paged, backend="fa2"),
     "flashinfer-fa3": functools.partial(flashinfer_paged, backend="fa3"),

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -42,8 +43,25 @@ class InterpretedKernel:
 
     def __call__(self, grid: Grid, *arguments: tuple[Any, ...]) -> None:
         typed = [_typed(kind, value) for kind, value in zip(self._variant.types, chain(*arguments), strict=True)]
-        with _interpreter_lock, numpy.errstate(all="ignore"):  # kernels compute with infinities on purpose
+        products = _products_without_blas() if self._variant.strict else nullcontext()
+        with _interpreter_lock, products, numpy.errstate(all="ignore"):  # kernels compute with infinities on purpose
             self._function[grid](*_regrouped(self._variant, iter(typed)), self._constants)
+
+
+@contextmanager
+def _products_without_blas() -> Iterator[None]:
+    """BLAS rounds a row by its place in the matrix. A GPU does not, and neither does `einsum`."""
+    from triton.runtime.interpreter import TensorHandle, interpreter_builder
+
+    def dot(a: Any, b: Any, sums: Any, *_: object) -> Any:
+        left, right = (numpy.ascontiguousarray(operand.data, sums.data.dtype) for operand in (a, b))
+        return TensorHandle(numpy.einsum("mk,kn", left, right) + sums.data, sums.dtype.scalar)
+
+    interpreter_builder.create_dot = dot
+    try:
+        yield
+    finally:
+        del interpreter_builder.create_dot
 
 
 def _regrouped(variant: Variant, values: Iterator[Any]) -> list[Any]:

@@ -34,7 +34,7 @@ def compile_here(variant: Variant, arch: str) -> Any:
     }
     kind = GluonASTSource if function.is_gluon() else ASTSource
     source = kind(function, dict(zip(function.arg_names, types, strict=True)), constants, promises)
-    options = {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": True}
+    options = {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": not variant.strict}
     if variant.registers:
         options["maxnreg"] = variant.registers
     return triton.compile(source, target=_target(arch), options=options)

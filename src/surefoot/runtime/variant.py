@@ -81,6 +81,7 @@ class Variant:
     warps: int = 4
     stages: int = 1
     registers: int | None = None  # the most for each thread
+    strict: bool = False  # rounds as written. Otherwise the compiler fuses products into sums, in each kernel its own way
 
     @property
     def types(self) -> list[Type]:
@@ -93,7 +94,7 @@ class Variant:
 
     def digest(self) -> str:
         """Identifies the declaration, whatever the kernel's source says today."""
-        options = [self.warps, self.stages, self.registers]
+        options = [self.warps, self.stages, self.registers, self.strict]
         declaration = [self.module, self.function, self.parameters, self.constants._asdict(), *options]
         return hashlib.sha256(json.dumps(declaration).encode()).hexdigest()[:16]
 

@@ -31,6 +31,7 @@ class Shape:
     hold_q: bool = False
     turns: bool = False
     overlaps: bool = True
+    stash: bool = False
     warm_keys: int = 128
     programs: int = 1  # resident on one SM
 

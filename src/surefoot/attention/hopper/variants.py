@@ -37,10 +37,11 @@ def _attend(spec: AttentionSpec, shape: Shape, prefill_rows: int, portable: Vari
         HOLD_Q=shape.hold_q,
         TURNS=shape.turns,
         OVERLAPS=shape.overlaps,
+        STASH=shape.stash,
         CONSUMER_REGISTERS=shape.registers.consumer,
         PRODUCER_REGISTERS=shape.registers.producer,
         WIDENER_REGISTERS=shape.registers.widener,
     )
     parameters = (Maps(cache, cache), *portable.parameters)
     module = "surefoot.attention.hopper.kernels.attend"
-    return Variant(module, "attend", parameters, constants, registers=shape.mean_registers)
+    return Variant(module, "attend", parameters, constants, registers=shape.mean_registers, strict=portable.strict)

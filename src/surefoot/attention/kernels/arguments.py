@@ -95,8 +95,9 @@ class Recipe(NamedTuple):
     """How to plan a lane. Costs count the time of one block of keys when every worker is busy."""
 
     tile_ends: Pointer  # scratch: running total of tiles, by request
-    tile_blocks: Pointer  # scratch, like the next two: by tile, and so quicker to read than the tiles' records
+    tile_blocks: Pointer  # scratch, like the next three: by tile, and so quicker to read than the tiles' records
     tile_rows: Pointer
+    tile_segments: Pointer
     tile_places: Pointer  # within its class
     class_sizes: Pointer  # scratch: items, by class
     max_tiles: Int
@@ -128,6 +129,7 @@ class Slots(NamedTuple):
 
 class PlanConstants(NamedTuple):
     BLOCK: int
+    INVARIANT: bool
     PDL: bool
 
 
@@ -140,6 +142,7 @@ class AttendConstants(NamedTuple):
     KEYS: int
     SOFTCAP: bool
     ALIBI: bool
+    INVARIANT: bool
     PARTS: int  # of ROWS rows, in a tile of the prefill lane
     WARM_KEYS: int  # of its first item, that a worker brings into the L2 while the kernel before it still runs
     PDL: bool
@@ -150,6 +153,7 @@ class FinishConstants(NamedTuple):
     DIMS: int
     GROUP: int
     VECTORS: int  # heads' worth of partial results that a program loads at once
+    INVARIANT: bool
     PDL: bool
 
 

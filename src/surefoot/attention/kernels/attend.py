@@ -1,5 +1,7 @@
 """The portable attention kernel. With a short tile it is split-KV decode; with a tall one, prefill."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -15,12 +17,25 @@ from surefoot.attention.kernels.arguments import (
     Visibility,
     Work,
 )
-from surefoot.attention.kernels.packing import load_rows, store_item, unpack
-from surefoot.attention.kernels.paging import load_block, locate, look_up_pages, scale_of, warm_up
+from surefoot.attention.kernels.packing import Packed, load_rows, partial_vectors, store_result, store_vectors, unpack
+from surefoot.attention.kernels.paging import first_block, holds, load_block, locate, look_up_pages, scale_of, warm_up
 from surefoot.attention.kernels.scores import Lens, hide_unseen, is_plain, lens_of, to_scores
-from surefoot.attention.kernels.softmax import Softmax, empty_softmax, fold_keys, fold_sinks, log2_sum_of, normalised
+from surefoot.attention.kernels.segments import count_segments, segment_from
+from surefoot.attention.kernels.softmax import Softmax, empty_softmax, fold_keys, fold_partial, fold_sinks, log2_sum_of, normalised
 from surefoot.attention.kernels.tickets import NO_TICKET, Item, first_ticket, load_item, next_ticket, open_queues
+from surefoot.attention.kernels.worklist import Tile
 from surefoot.runtime.kernels.common import follow_previous_kernel
+
+
+class Sweep(NamedTuple):
+    """What stays the same for all of an item's keys."""
+
+    queries: tl.tensor
+    k: Pool
+    v: Pool
+    table: Table
+    lens: Lens
+    item: Item
 
 
 @triton.jit
@@ -29,12 +44,12 @@ def attend(
     v: Pool,
     q: Rows,
     table: Table,
-    scoring: Scoring,
     visibility: Visibility,
     out: Rows,
     lse: Lse,
     extent: Extent,
     work: Work,
+    scoring: Scoring,
     crew: Crew,
     C: AttendConstants,
 ) -> None:
@@ -47,9 +62,9 @@ def attend(
     if tl.program_id(0) == 0 and ticket == NO_TICKET:  # a kernel must not end before the one it follows
         follow_previous_kernel(C.PDL)
     while ticket != NO_TICKET:
-        item = load_item(work, ticket, table, extent, C)
+        item = load_item(work, ticket, table, visibility, extent, C)
         tile = item.tile
-        pages = look_up_pages(table, tile, tile.key_start + tl.arange(0, C.KEYS), C, ".cg")
+        pages = look_up_pages(table, tile, first_block(tile, C) + tl.arange(0, C.KEYS), C, ".cg")
         if C.WARM_KEYS:
             warm_up(k, v, table, item, tl.arange(0, C.WARM_KEYS), C)
         follow_previous_kernel(C.PDL)
@@ -57,38 +72,54 @@ def attend(
         row = tile.row_start + tl.arange(0, C.ROWS)
         rows = unpack(row, tile, item.kv_head, extent, C)
         lens = lens_of(tile, rows, scale_of(k), scoring, visibility, C)
-        state = _sweep_keys(load_rows(q, rows, C), k, v, table, lens, item, pages, C)
-        state = fold_sinks(state, scoring, rows, item.piece)
-        store_item(out, lse, work, item, row, rows, normalised(state, scale_of(v)), log2_sum_of(state), C)
+        sweep = Sweep(load_rows(q, rows, C), k, v, table, lens, item)
+        if C.INVARIANT:
+            state, scale, key = empty_softmax(C.ROWS, C.DIMS), 1.0, tile.key_start
+            for index in range(count_segments(tile, visibility, C)):
+                segment = segment_from(tile, key, visibility, C)
+                part, pages = _sweep_keys(sweep, segment, pages, C)
+                if item.partials > 1:
+                    _store_partial(work, partial_vectors(item, row, index), rows, part, scale_of(v), C)
+                else:
+                    state = fold_partial(state, log2_sum_of(part), normalised(part, scale_of(v)))
+                key = segment.key_stop
+        else:
+            state, scale = _sweep_keys(sweep, tile, pages, C)[0], scale_of(v)
+            if item.partials > 1:
+                _store_partial(work, partial_vectors(item, row, 0), rows, state, scale, C)
+        if item.partials == 1:
+            state = fold_sinks(state, scoring, rows)
+            store_result(out, lse, rows, normalised(state, scale), log2_sum_of(state), C)
         ticket = next_ticket(work, queues, ticket)
 
 
 @triton.jit
-def _sweep_keys(
-    queries: tl.tensor,
-    k: Pool,
-    v: Pool,
-    table: Table,
-    lens: Lens,
-    item: Item,
-    next_pages: tl.tensor,
-    C: AttendConstants,
-) -> Softmax:
+def _sweep_keys(sweep: Sweep, part: Tile, next_pages: tl.tensor, C: AttendConstants) -> tuple[Softmax, tl.tensor]:
+    """Over some of the item's keys. Takes the pages of their first block, and returns those of the next."""
+    queries, k, v, table, lens, item = sweep
     tile, state = item.tile, empty_softmax(C.ROWS, C.DIMS)
     # If blocks are whole pages long, each has the first one's slots, and their part of the addresses leaves the loop.
     SAME_SLOTS: tl.constexpr = C.PAGE_SIZE != 0 and C.KEYS % C.PAGE_SIZE == 0
-    first_keys = tile.key_start + tl.arange(0, C.KEYS)
-    for first in range(tile.key_start, tile.key_stop, C.KEYS):
+    first_keys = first_block(tile, C) + tl.arange(0, C.KEYS)
+    for first in range(first_block(part, C), part.key_stop, C.KEYS):
         keys = first + tl.arange(0, C.KEYS)
         pages, slots = locate(table, tile, first_keys if SAME_SLOTS else keys, next_pages, C)
         # Page ids are fetched a block ahead, so that the copies of K and V never wait for them.
         next_pages = look_up_pages(table, tile, keys + C.KEYS, C, "")
-        k_block = load_block(k, pages, slots, item.kv_head, keys < tile.key_stop, C).to(queries.dtype)
-        v_block = load_block(v, pages, slots, item.kv_head, keys < tile.key_stop, C).to(queries.dtype)
+        k_block = load_block(k, pages, slots, item.kv_head, holds(tile, keys, C), C).to(queries.dtype)
+        v_block = load_block(v, pages, slots, item.kv_head, holds(tile, keys, C), C).to(queries.dtype)
 
         products = tl.dot(queries, tl.trans(k_block), input_precision="ieee")
         scores = to_scores(products, lens, first, tl.arange(0, C.KEYS), C)
         if not is_plain(scores, lens, first, C):
             scores = hide_unseen(scores, lens, keys)
         state = fold_keys(state, scores, v_block)
-    return state
+    return state, next_pages
+
+
+@triton.jit
+def _store_partial(
+    work: Work, vectors: tl.tensor, rows: Packed, state: Softmax, scale: tl.tensor, C: AttendConstants
+) -> None:
+    store_vectors(work.partial_out + vectors * C.HEAD_DIM, normalised(state, scale), rows.live, C)
+    tl.store(work.partial_lse + vectors, log2_sum_of(state), mask=rows.live)

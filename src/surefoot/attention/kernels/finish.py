@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from surefoot.attention.kernels.arguments import Extent, FinishConstants, Lse, Rows, Work
+from surefoot.attention.kernels.arguments import Extent, FinishConstants, Lse, Rows, Scoring, Work
 from surefoot.attention.kernels.packing import Packed, load_vectors, store_result, unpack
-from surefoot.attention.kernels.softmax import empty_softmax, fold_partials, log2_sum_of, normalised
+from surefoot.attention.kernels.softmax import Softmax, empty_softmax, fold_partial, fold_partials, fold_sinks, log2_sum_of, normalised
 from surefoot.attention.kernels.worklist import (
     DECODE,
     PREFILL,
@@ -21,8 +21,8 @@ from surefoot.runtime.kernels.common import INF, admit_next_kernel, wait_for_pre
 
 
 @triton.jit
-def finish(out: Rows, lse: Lse, extent: Extent, work: Work, C: FinishConstants) -> None:
-    """out = sum(2^lse_i * out_i) / sum(2^lse_i) over the pieces of each split, always in the same order.
+def finish(out: Rows, lse: Lse, extent: Extent, work: Work, scoring: Scoring, C: FinishConstants) -> None:
+    """out = sum(2^lse_i * out_i) / sum(2^lse_i) over each split's partial results and its sink, in a fixed order.
 
     Grid: any; the programs take the work in turn. One with none leaves without waiting, to make room on its SM.
     """
@@ -34,12 +34,12 @@ def finish(out: Rows, lse: Lse, extent: Extent, work: Work, C: FinishConstants) 
             counts, turn = decode, tl.program_id(0)
         else:
             counts, turn = prefill, tl.num_programs(0) - 1 - tl.program_id(0)
-        if counts.split_pieces <= 4:
-            _merge_splits(out, lse, extent, work, lane, counts, turn, 4, C)
-        elif counts.split_pieces <= 8:
-            _merge_splits(out, lse, extent, work, lane, counts, turn, 8, C)
+        if counts.split_partials <= 4:
+            _merge_splits(out, lse, extent, work, scoring, lane, counts, turn, 4, C)
+        elif counts.split_partials <= 8:
+            _merge_splits(out, lse, extent, work, scoring, lane, counts, turn, 8, C)
         else:
-            _merge_splits(out, lse, extent, work, lane, counts, turn, C.VECTORS, C)
+            _merge_splits(out, lse, extent, work, scoring, lane, counts, turn, C.VECTORS, C)
     _clear_padding(out, lse, extent, decode.tokens, C)
     if tl.program_id(0) == 0:
         wait_for_previous_kernel(C.PDL)
@@ -52,14 +52,15 @@ def _merge_splits(
     lse: Lse,
     extent: Extent,
     work: Work,
+    scoring: Scoring,
     lane: tl.tensor,
     counts: Counts,
     turn: tl.tensor,
-    PIECES: tl.constexpr,
+    AT_ONCE: tl.constexpr,
     C: FinishConstants,
 ) -> None:
-    """A unit of work is ROWS rows of one split for one KV head, merged PIECES pieces at a time."""
-    ROWS: tl.constexpr = C.VECTORS // PIECES
+    """A unit of work is ROWS rows of one split for one KV head, whose partial results are loaded AT_ONCE at a time."""
+    ROWS: tl.constexpr = C.VECTORS // AT_ONCE
     units = counts.splits * extent.heads * tl.cdiv(counts.split_rows, ROWS)
     for unit in range(turn, units, tl.num_programs(0)):
         kv_head, record = unit % extent.heads, read(work.splits + entry(lane, unit // extent.heads % counts.splits))
@@ -68,14 +69,34 @@ def _merge_splits(
         rows = unpack(row, tile, kv_head, extent, C)
         wait_for_previous_kernel(C.PDL)
 
-        state = empty_softmax(ROWS, C.DIMS)
-        for first in range(0, pieces.number, PIECES):
-            piece = first + tl.arange(0, PIECES)[None, :]
-            live = rows.live[:, None] & (piece < pieces.number)
-            vectors = vector_of(tile, pieces, kv_head, row)[:, None] + piece
-            outputs = load_vectors(work.partial_out + vectors * C.HEAD_DIM, live, C)
-            state = fold_partials(state, tl.load(work.partial_lse + vectors, mask=live, other=-INF), outputs)
+        state, vectors = empty_softmax(ROWS, C.DIMS), vector_of(tile, pieces, kv_head, row)
+        for first in range(0, pieces.partials, AT_ONCE):
+            state = _fold_stored(state, work, vectors + first, tl.where(rows.live, pieces.partials - first, 0), AT_ONCE, C)
+        state = fold_sinks(state, scoring, rows)
         store_result(out, lse, rows, normalised(state, 1.0), log2_sum_of(state), C)
+
+
+@triton.jit
+def _fold_stored(
+    state: Softmax, work: Work, vectors: tl.tensor, left: tl.tensor, AT_ONCE: tl.constexpr, C: FinishConstants
+) -> Softmax:
+    """Each row has ``left`` partial results from its vector on. With batch invariance they go in one by one."""
+    if C.INVARIANT:
+        loaded = ()
+        for index in tl.static_range(AT_ONCE):
+            loaded += (_load_partials(work, vectors + index, index < left, C),)  # type: ignore[assignment]
+        for index in tl.static_range(AT_ONCE):
+            state = fold_partial(state, *loaded[index])
+    else:
+        index = tl.arange(0, AT_ONCE)[None, :]
+        state = fold_partials(state, *_load_partials(work, vectors[:, None] + index, index < left[:, None], C))
+    return state
+
+
+@triton.jit
+def _load_partials(work: Work, vectors: tl.tensor, live: tl.tensor, C: FinishConstants) -> tuple[tl.tensor, tl.tensor]:
+    outputs = load_vectors(work.partial_out + vectors * C.HEAD_DIM, live, C)
+    return tl.load(work.partial_lse + vectors, mask=live, other=-INF), outputs
 
 
 @triton.jit

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from surefoot.attention.kernels.arguments import AttendConstants, Extent, Lse, Rows, Work
+from surefoot.attention.kernels.arguments import AttendConstants, Extent, Lse, Rows
 from surefoot.attention.kernels.tickets import Item
 from surefoot.attention.kernels.worklist import Tile
 from surefoot.runtime.kernels.common import LN_2, is_given
@@ -65,20 +65,6 @@ def store_lse(lse: Lse, rows: Packed, log2_sum: tl.tensor) -> None:
 
 
 @triton.jit
-def store_item(
-    out: Rows,
-    lse: Lse,
-    work: Work,
-    item: Item,
-    row: tl.tensor,
-    rows: Packed,
-    values: tl.tensor,
-    log2_sum: tl.tensor,
-    C: AttendConstants,
-) -> None:
-    if item.pieces == 1:
-        store_result(out, lse, rows, values, log2_sum, C)
-    else:
-        vectors = item.first_vector + (row - item.tile.row_start) * item.pieces
-        store_vectors(work.partial_out + vectors * C.HEAD_DIM, values, rows.live, C)
-        tl.store(work.partial_lse + vectors, log2_sum, mask=rows.live)
+def partial_vectors(item: Item, row: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """Where these packed rows keep one of the item's partial results."""
+    return item.first_vector + (row - item.tile.row_start) * item.partials + index

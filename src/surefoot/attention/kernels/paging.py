@@ -11,6 +11,18 @@ from surefoot.runtime.kernels.common import load_or, prefetch
 
 
 @triton.jit
+def first_block(tile: Tile, C: AttendConstants) -> tl.tensor:
+    """The key that it begins at. With batch invariance, a key has the same place in its block for every tile."""
+    return tile.key_start & -C.KEYS if C.INVARIANT else tile.key_start
+
+
+@triton.jit
+def holds(tile: Tile, keys: tl.tensor, C: AttendConstants) -> tl.tensor:
+    """Which of a block's keys are the tile's."""
+    return (keys >= tile.key_start) & (keys < tile.key_stop) if C.INVARIANT else keys < tile.key_stop
+
+
+@triton.jit
 def look_up_pages(table: Table, tile: Tile, keys: tl.tensor, C: AttendConstants, CACHE: tl.constexpr) -> tl.tensor:
     """The table is borrowed with the plan. Like it, it may be read early if that is past the L1 (".cg")."""
     if C.PAGE_SIZE == 0:

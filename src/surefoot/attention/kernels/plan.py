@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 
 from surefoot.attention.kernels.arguments import CLASSES, LONGEST, PlanConstants, Recipe, Requests, Visibility, Work
-from surefoot.attention.kernels.splitting import Census, choose_limit
+from surefoot.attention.kernels.segments import count_segments, pieces_origin, segment_length
+from surefoot.attention.kernels.splitting import Census, choose_limit, partials_of, piece_length
 from surefoot.attention.kernels.worklist import (
     DECODE,
     Counts,
@@ -50,13 +51,12 @@ def plan(
     tl.debug_barrier()
     counts = Counts(tiles, tiles, tiles, tiles, tokens)
     if tiles > 0:
-        census = _write_tiles(batch, visibility, work, lane, recipe, tiles, one_each, C.BLOCK)
+        census = _write_tiles(batch, visibility, work, lane, recipe, tiles, one_each, C)
         tl.debug_barrier()
-        limit = choose_limit(recipe, batch.heads, census)
-        _classify(recipe, tiles, limit, C.BLOCK)
+        limit = choose_limit(recipe, batch.heads, census, C)
+        _classify(recipe, census, limit, C.BLOCK)
         tl.debug_barrier()
-        items, splits, split_rows = _write_items(work, lane, recipe, batch.heads, tiles, limit, C.BLOCK)
-        counts = Counts(items, splits, split_rows, tl.cdiv(census.longest, limit), tokens)
+        counts = Counts(*_write_items(work, lane, recipe, batch.heads, census, limit, C), tokens)
     store_counts(work, lane, counts)
     tl.debug_barrier()
     tl.atomic_xchg(work.claims + lane, 0, sem="release")
@@ -87,11 +87,11 @@ def _write_tiles(
     recipe: Recipe,
     tiles: tl.tensor,
     one_each: tl.tensor,
-    BLOCK: tl.constexpr,
+    C: PlanConstants,
 ) -> Census:
-    total, longest = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.int32)
-    for first in range(0, tiles, BLOCK):
-        index = first + tl.arange(0, BLOCK)
+    total, longest, furthest = tl.zeros([C.BLOCK], tl.float32), tl.zeros([C.BLOCK], tl.int32), tl.zeros([C.BLOCK], tl.int32)
+    for first in range(0, tiles, C.BLOCK):
+        index = first + tl.arange(0, C.BLOCK)
         live = index < tiles
         request, tiles_before = index, index
         if not one_each:
@@ -110,22 +110,26 @@ def _write_tiles(
 
         tile = Tile(request, queries.start, position, kv_start, row_start, row_stop, key_start, key_stop)
         store_tile(work, entry(lane, index), tile, live)
+        if C.INVARIANT:
+            tl.store(recipe.tile_segments + index, count_segments(tile, visibility, C), mask=live)
+            key_start, furthest = pieces_origin(tile, visibility, C), tl.maximum(furthest, tl.where(live, key_stop, 0))
         # At least one, so that a tile with no keys is still an item, and writes its zeros.
         blocks = tl.where(live, tl.maximum(tl.cdiv(key_stop - key_start, recipe.keys), 1), 0)
         tl.store(recipe.tile_blocks + index, blocks, mask=live)
         tl.store(recipe.tile_rows + index, row_stop - row_start, mask=live)
         total, longest = total + blocks, tl.maximum(longest, blocks)
-    return Census(tiles, tl.sum(total), tl.max(longest))
+    grain = segment_length(tl.max(furthest) - 1, visibility, C) // recipe.keys if C.INVARIANT else 1
+    return Census(tiles, tl.sum(total), tl.max(longest), grain)
 
 
 @triton.jit
-def _classify(recipe: Recipe, tiles: tl.tensor, limit: tl.tensor, BLOCK: tl.constexpr) -> None:
+def _classify(recipe: Recipe, census: Census, limit: tl.tensor, BLOCK: tl.constexpr) -> None:
     """Begins a counting sort of the items by length: gives each tile's pieces their place within their class."""
-    for first in range(0, tiles, BLOCK):
+    for first in range(0, census.tiles, BLOCK):
         index = first + tl.arange(0, BLOCK)
-        number, _, kind = _cut(recipe, index, tiles, limit)
-        place = tl.atomic_add(recipe.class_sizes + kind, number, mask=index < tiles, sem="relaxed")
-        tl.store(recipe.tile_places + index, place, mask=index < tiles)
+        number, _, kind = _cut(recipe, index, census, limit)
+        place = tl.atomic_add(recipe.class_sizes + kind, number, mask=index < census.tiles, sem="relaxed")
+        tl.store(recipe.tile_places + index, place, mask=index < census.tiles)
 
 
 @triton.jit
@@ -134,18 +138,22 @@ def _write_items(
     lane: tl.tensor,
     recipe: Recipe,
     heads: tl.tensor,
-    tiles: tl.tensor,
+    census: Census,
     limit: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Ends the sort, and lists the splits. Returns the numbers of items and splits, and the most rows in any split."""
+    C: PlanConstants,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Ends the sort, and lists the splits. Returns the lane's `Counts` but the last."""
+    BLOCK: tl.constexpr = C.BLOCK
     sizes = read(recipe.class_sizes + tl.arange(0, _CLASSES))
     class_starts = tl.cumsum(sizes, 0) - sizes
     splits, split_rows, next_vector = tl.zeros([], tl.int32), tl.zeros([], tl.int32), recipe.first_vector
-    for first in range(0, tiles, BLOCK):
+    split_partials = tl.zeros([BLOCK], tl.int32)
+    for first in range(0, census.tiles, BLOCK):
         index = first + tl.arange(0, BLOCK)
-        live, record = index < tiles, entry(lane, index)
-        number, keys, kind = _cut(recipe, index, tiles, limit)
+        live, record = index < census.tiles, entry(lane, index)
+        number, keys, kind = _cut(recipe, index, census, limit)
+        partials = partials_of(recipe, index, number, C)
+        split_partials = tl.maximum(split_partials, partials)
         first_item = tl.load(recipe.tile_places + index, mask=live, other=0) + tl.gather(class_starts, kind, 0)
         tl.store(work.items + entry(lane, first_item), record, mask=live)
 
@@ -153,7 +161,7 @@ def _write_items(
         if most > 1:
             rows = tl.load(recipe.tile_rows + index, mask=number > 1, other=0)
             # One scan counts both: vectors in the high bits, and splits in the low.
-            both = heads * rows * number * (2 * BLOCK) + (number > 1)
+            both = heads * rows * partials * (2 * BLOCK) + (number > 1)
             before, total = tl.cumsum(both, 0) - both, tl.sum(both)
             first_vector = next_vector + before // (2 * BLOCK)
             tl.store(work.splits + entry(lane, splits + before % (2 * BLOCK)), record, mask=number > 1)
@@ -162,18 +170,18 @@ def _write_items(
             next_vector += total // (2 * BLOCK)
             splits += total % (2 * BLOCK)
             split_rows = tl.maximum(split_rows, tl.max(rows))
-        store_pieces(work, record, Pieces(number, keys, first_vector, first_item), live)
-    return tl.sum(sizes), splits, split_rows
+        store_pieces(work, record, Pieces(partials, keys, first_vector, first_item), live)
+    return tl.sum(sizes), splits, split_rows, tl.max(split_partials)
 
 
 @triton.jit
 def _cut(
-    recipe: Recipe, index: tl.tensor, tiles: tl.tensor, limit: tl.tensor
+    recipe: Recipe, index: tl.tensor, census: Census, limit: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A tile's number of pieces, the keys in each, and their class, which is 0 for the longest."""
-    blocks = tl.load(recipe.tile_blocks + index, mask=index < tiles, other=1)
+    blocks = tl.load(recipe.tile_blocks + index, mask=index < census.tiles, other=1)
     number = tl.cdiv(blocks, limit)
-    length = tl.cdiv(blocks, number)
+    length = piece_length(blocks, number, census)
     return number, length * recipe.keys, (limit - length) // tl.cdiv(limit, _CLASSES)
 
 

@@ -63,6 +63,11 @@ def to_scores(products: tl.tensor, lens: Lens, first: tl.tensor, offsets: tl.ten
 
 
 @triton.jit
+def weights_of(scores: Scores, peak: tl.tensor) -> tl.tensor:
+    return tl.exp2(tl.fma(scores.raw, scores.factor, -peak[:, None]))
+
+
+@triton.jit
 def is_plain(scores: Scores, lens: Lens, first: tl.tensor, C: AttendConstants) -> tl.tensor:
     """Whether the block can be folded as it is: every row sees every key, and the factor keeps the order."""
     return (first >= lens.common.start) & (first + C.KEYS <= lens.common.stop) & (scores.factor > 0)
@@ -70,8 +75,10 @@ def is_plain(scores: Scores, lens: Lens, first: tl.tensor, C: AttendConstants) -
 
 @triton.jit
 def hide_unseen(scores: Scores, lens: Lens, keys: tl.tensor) -> Scores:
+    """A positive factor stays apart, so that a score has the same bits as in a plain block."""
     seen = (keys[None, :] >= lens.band.start[:, None]) & (keys[None, :] < lens.band.stop[:, None])
-    return Scores(tl.where(seen, scores.raw * scores.factor, -INF), tl.cast(1.0, tl.float32))
+    now, later = tl.where(scores.factor > 0, 1.0, scores.factor), tl.where(scores.factor > 0, scores.factor, 1.0)
+    return Scores(tl.where(seen, scores.raw * now, -INF), later)
 
 
 @triton.jit

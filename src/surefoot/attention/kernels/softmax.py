@@ -7,7 +7,7 @@ import triton.language as tl
 
 from surefoot.attention.kernels.arguments import Scoring
 from surefoot.attention.kernels.packing import Packed
-from surefoot.attention.kernels.scores import Scores
+from surefoot.attention.kernels.scores import Scores, weights_of
 from surefoot.runtime.kernels.common import INF, LOG2_E, is_given
 
 #: Stands for the peak of no scores. With -inf, a row that has seen nothing would compute -inf - -inf.
@@ -29,7 +29,7 @@ def empty_softmax(ROWS: tl.constexpr, DIMS: tl.constexpr) -> Softmax:
 def fold_keys(state: Softmax, scores: Scores, values: tl.tensor) -> Softmax:
     """Take in a block of keys: ``scores`` is [rows, keys] and ``values`` [keys, dims]."""
     peak = tl.maximum(state.peak, tl.max(scores.raw, 1) * scores.factor)
-    weights, state = tl.exp2(scores.raw * scores.factor - peak[:, None]), _moved_to(state, peak)
+    weights, state = weights_of(scores, peak), _moved_to(state, peak)
     weighted = tl.dot(weights.to(values.dtype), values, state.weighted, input_precision="ieee")
     return Softmax(weighted, state.total + tl.sum(weights, 1), peak)
 
@@ -43,9 +43,17 @@ def fold_partials(state: Softmax, log2_sums: tl.tensor, outputs: tl.tensor) -> S
 
 
 @triton.jit
-def fold_sinks(state: Softmax, scoring: Scoring, rows: Packed, piece: tl.tensor) -> Softmax:
-    """Take in each row's score that has no value. Only a tile's first piece does, so that it counts once."""
-    if is_given(scoring.sinks) & (piece == 0):
+def fold_partial(state: Softmax, log2_sum: tl.tensor, output: tl.tensor) -> Softmax:
+    """Take in one such result. With no sum across threads, every kernel gets the same bits, whatever its layout."""
+    peak = tl.maximum(state.peak, log2_sum)
+    weight, state = tl.exp2(log2_sum - peak), _moved_to(state, peak)
+    return Softmax(tl.fma(output, weight[:, None], state.weighted), state.total + weight, peak)
+
+
+@triton.jit
+def fold_sinks(state: Softmax, scoring: Scoring, rows: Packed) -> Softmax:
+    """Take in each row's score that has no value. It comes last, once a row has all its keys."""
+    if is_given(scoring.sinks):
         sinks = tl.load(scoring.sinks + rows.head, mask=rows.live, other=-INF) * LOG2_E
         state = _moved_to(state, tl.maximum(state.peak, sinks))
         state = Softmax(state.weighted, state.total + tl.exp2(sinks - state.peak), state.peak)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from surefoot.attention.kernels.arguments import Recipe
+from surefoot.attention.kernels.arguments import PlanConstants, Recipe
 from surefoot.runtime.kernels.common import INF
 
 _CANDIDATES = tl.constexpr(8)
@@ -20,10 +20,11 @@ class Census(NamedTuple):
     tiles: tl.tensor
     blocks: tl.tensor  # float32
     longest: tl.tensor  # in blocks
+    grain: tl.tensor  # a piece is a multiple of this many blocks
 
 
 @triton.jit
-def choose_limit(recipe: Recipe, heads: tl.tensor, census: Census) -> tl.tensor:
+def choose_limit(recipe: Recipe, heads: tl.tensor, census: Census, C: PlanConstants) -> tl.tensor:
     """The most blocks in a piece: of a few candidates, the one under which the lane is estimated to end first."""
     limit = census.longest
     shares = census.longest * recipe.workers.to(tl.float32) / (census.blocks * heads)  # in the longest tile
@@ -32,14 +33,25 @@ def choose_limit(recipe: Recipe, heads: tl.tensor, census: Census) -> tl.tensor:
         candidate = tl.arange(0, _CANDIDATES)
         by_shares = tl.where(candidate > 0, shares * tl.exp2((candidate - 3) * 0.5), 0)
         cuts = tl.maximum(candidate + 1, (by_shares + 1e-3).to(tl.int32))
-        limits = tl.cdiv(census.longest, cuts)
-        times = _estimate(recipe, heads, census, limits)
+        limits = piece_length(census.longest, cuts, census)
+        times = _estimate(recipe, heads, census, limits, C)
         limit = tl.max(tl.where(times == tl.min(times), limits, 1))
     return limit
 
 
 @triton.jit
-def _estimate(recipe: Recipe, heads: tl.tensor, census: Census, limits: tl.tensor) -> tl.tensor:
+def piece_length(blocks: tl.tensor, pieces: tl.tensor, census: Census) -> tl.tensor:
+    return tl.minimum(tl.cdiv(blocks, pieces) + census.grain - 1 & -census.grain, blocks)
+
+
+@triton.jit
+def partials_of(recipe: Recipe, index: tl.tensor, pieces: tl.tensor, C: PlanConstants) -> tl.tensor:
+    """The results that each of a tile's rows has, when it is cut into this many pieces."""
+    return tl.load(recipe.tile_segments + index, mask=pieces > 1, other=1) if C.INVARIANT else pieces
+
+
+@triton.jit
+def _estimate(recipe: Recipe, heads: tl.tensor, census: Census, limits: tl.tensor, C: PlanConstants) -> tl.tensor:
     """The long items run in waves, and the short ones fill the gaps. Infinite if the partial results would not fit."""
     items = tl.zeros([_CANDIDATES, _BLOCK], tl.float32)
     vectors, long_items, long_blocks = items, items, items
@@ -51,7 +63,7 @@ def _estimate(recipe: Recipe, heads: tl.tensor, census: Census, limits: tl.tenso
             pieces = tl.cdiv(blocks, limits[:, None]).to(tl.float32)
             is_long = blocks > limits[:, None] // 2
             items += pieces
-            vectors += tl.where(pieces > 1, pieces * rows, 0)
+            vectors += tl.where(pieces > 1, partials_of(recipe, index, pieces, C).to(tl.float32) * rows, 0)
             long_items += tl.where(is_long, pieces, 0)
             long_blocks += tl.where(is_long, blocks, 0)
 

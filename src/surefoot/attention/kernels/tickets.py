@@ -12,7 +12,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from surefoot.attention.kernels.arguments import AttendConstants, Crew, Extent, Table, Work
+from surefoot.attention.kernels.arguments import AttendConstants, Crew, Extent, Table, Visibility, Work
+from surefoot.attention.kernels.segments import pieces_origin, segment_index
 from surefoot.attention.kernels.worklist import (
     DECODE,
     PREFILL,
@@ -23,6 +24,8 @@ from surefoot.attention.kernels.worklist import (
     load_tile,
     read,
     vector_of,
+    with_keys,
+    with_rows,
 )
 
 NO_TICKET = tl.constexpr(-1)
@@ -37,9 +40,8 @@ class Queues(NamedTuple):
 class Item(NamedTuple):
     tile: Tile  # narrowed to this worker's rows and keys
     kv_head: tl.tensor
-    piece: tl.tensor
-    pieces: tl.tensor
-    first_vector: tl.tensor  # of its first row's partial result, if it is one of several pieces
+    partials: tl.tensor  # for each row of the whole tile; 1 unless that is a split
+    first_vector: tl.tensor  # of its first row's first partial result
 
 
 @triton.jit
@@ -77,7 +79,9 @@ def _claim(work: Work, queues: Queues, lane: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_item(work: Work, ticket: tl.tensor, table: Table, extent: Extent, C: AttendConstants) -> Item:
+def load_item(
+    work: Work, ticket: tl.tensor, table: Table, visibility: Visibility, extent: Extent, C: AttendConstants
+) -> Item:
     """A kernel with short tiles takes a prefill item in PARTS parts: a wrong hint costs time, not correctness."""
     lane, kv_head, index = ticket & 1, (ticket >> 1) % extent.heads, (ticket >> 1) // extent.heads
     part = tl.where(lane == PREFILL, index % C.PARTS, 0)
@@ -88,12 +92,17 @@ def load_item(work: Work, ticket: tl.tensor, table: Table, extent: Extent, C: At
 
     row_start = whole.row_start + part * C.ROWS
     row_stop = tl.minimum(row_start + C.ROWS, whole.row_stop)
-    key_start = whole.key_start + piece * pieces.keys
+    if C.INVARIANT:
+        origin = pieces_origin(whole, visibility, C) + piece * pieces.keys
+        key_start = tl.maximum(origin, whole.key_start)
+        partial = segment_index(key_start, visibility, C) - segment_index(whole.key_start, visibility, C)
+    else:
+        origin = whole.key_start + piece * pieces.keys
+        key_start, partial = origin, piece
     # Keys that the request's row of the table cannot address are left out.
     reachable = (whole.request < table.requests) & (row_start < row_stop)
     key_stop = tl.minimum(whole.key_stop, tl.where(reachable, table.capacity - whole.kv_start, 0))
-    key_stop = key_start + tl.maximum(tl.minimum(key_stop - key_start, pieces.keys), 0)
+    key_stop = tl.maximum(origin + tl.minimum(key_stop - origin, pieces.keys), key_start)
 
-    request, first_token, position, kv_start = whole.request, whole.first_token, whole.first_position, whole.kv_start
-    tile = Tile(request, first_token, position, kv_start, row_start, row_stop, key_start, key_stop)
-    return Item(tile, kv_head, piece, pieces.number, vector_of(whole, pieces, kv_head, row_start) + piece)
+    tile = with_keys(with_rows(whole, row_start, row_stop), key_start, key_stop)
+    return Item(tile, kv_head, pieces.partials, vector_of(whole, pieces, kv_head, row_start) + partial)

@@ -31,7 +31,7 @@ class Counts(NamedTuple):
     items: tl.tensor
     splits: tl.tensor
     split_rows: tl.tensor  # the most in any split
-    split_pieces: tl.tensor  # likewise
+    split_partials: tl.tensor  # likewise
     tokens: tl.tensor  # of the whole batch; rows of q past this are padding
 
 
@@ -49,10 +49,20 @@ class Tile(NamedTuple):
 class Pieces(NamedTuple):
     """The rest of a tile's record."""
 
-    number: tl.tensor
-    keys: tl.tensor  # in each but the last
-    first_vector: tl.tensor  # its partial results are [kv_heads, rows, number] vectors from here
+    partials: tl.tensor  # results for each row: one for each piece, or with batch invariance each segment of a split
+    keys: tl.tensor  # in each piece but the last
+    first_vector: tl.tensor  # its partial results are [kv_heads, rows, partials] vectors from here
     first_item: tl.tensor
+
+
+@triton.jit
+def with_rows(tile: Tile, start: tl.tensor, stop: tl.tensor) -> Tile:
+    return Tile(tile[0], tile[1], tile[2], tile[3], start, stop, tile.key_start, tile.key_stop)
+
+
+@triton.jit
+def with_keys(tile: Tile, start: tl.tensor, stop: tl.tensor) -> Tile:
+    return Tile(tile[0], tile[1], tile[2], tile[3], tile.row_start, tile.row_stop, start, stop)
 
 
 @triton.jit
@@ -108,5 +118,5 @@ def _store_fields(at: tl.tensor, fields: tl.tuple, live: tl.tensor) -> None:
 
 @triton.jit
 def vector_of(tile: Tile, pieces: Pieces, kv_head: tl.tensor, row: tl.tensor) -> tl.tensor:
-    """Where the first partial result of one of a split's packed rows is kept. Those of its other pieces follow."""
-    return pieces.first_vector + (kv_head * (tile.row_stop - tile.row_start) + row - tile.row_start) * pieces.number
+    """Where the first partial result of one of a split's packed rows is kept. Its others follow."""
+    return pieces.first_vector + (kv_head * (tile.row_stop - tile.row_start) + row - tile.row_start) * pieces.partials

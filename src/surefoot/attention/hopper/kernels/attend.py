@@ -19,7 +19,7 @@ from surefoot.attention.hopper.kernels.arguments import CONSUMER_ROWS, HopperCon
 from surefoot.attention.hopper.kernels.consume import Feeds, consume
 from surefoot.attention.hopper.kernels.items import new_item_pipe
 from surefoot.attention.hopper.kernels.pipes import Pipe, new_barriers, new_matrices, new_pipe
-from surefoot.attention.hopper.kernels.results import Destination
+from surefoot.attention.hopper.kernels.results import Destination, new_stashes
 from surefoot.attention.hopper.kernels.schedule import SCHEDULER_WARPS, schedule
 from surefoot.attention.hopper.kernels.stream import stream
 from surefoot.attention.hopper.kernels.widen import widen
@@ -37,12 +37,12 @@ def attend(
     v: Pool,
     q: Rows,
     table: Table,
-    scoring: Scoring,
     visibility: Visibility,
     out: Rows,
     lse: Lse,
     extent: Extent,
     work: Work,
+    scoring: Scoring,
     crew: Crew,
     C: HopperConstants,
 ) -> None:
@@ -60,6 +60,7 @@ def attend(
         _new_block_pipe(dtype, C.STAGES, CONSUMERS, C),
         _new_block_pipe(dtype, C.STAGES, CONSUMERS, C),
         signals,
+        new_stashes(CONSUMERS, C) if C.STASH else signals,
     )
     if C.FP8_STAGES:
         stored_k = _new_block_pipe(k.base.dtype.element_ty, C.FP8_STAGES, 1, C)
@@ -99,11 +100,11 @@ def _play(ROLE: gl.constexpr, pipes: gl.tuple, arguments: gl.tuple, C: HopperCon
     elif FROM_END == 4:
         widen(feeds.items, stored_k, stored_v, feeds.k, feeds.v, C)
     elif FROM_END == 3:
-        schedule(feeds.items, feeds.queries, wanted, q, table, extent, work, queues, C)
+        schedule(feeds.items, feeds.queries, wanted, q, table, visibility, extent, work, queues, C)
     elif FROM_END == 2:
-        stream(feeds.items, stored_k, wanted, maps.k, table, True, C)
+        stream(feeds.items, stored_k, wanted, maps.k, k, table, True, C)
     else:
-        stream(feeds.items, stored_v, wanted, maps.v, table, False, C)
+        stream(feeds.items, stored_v, wanted, maps.v, v, table, False, C)
 
 
 @gluon.constexpr_function

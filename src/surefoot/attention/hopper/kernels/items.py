@@ -8,15 +8,16 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from surefoot.attention.hopper.kernels.arguments import HopperConstants
 from surefoot.attention.hopper.kernels.pipes import BOX, Pipe, acquire, new_pipe, receive, release, stage_of
+from surefoot.attention.kernels.paging import first_block
 from surefoot.attention.kernels.tickets import Item
 from surefoot.attention.kernels.worklist import Tile
 
 _STAGES = gl.constexpr(2)
-_FIELDS = gl.constexpr(12)
+_FIELDS = gl.constexpr(11)
 
 
 class Span(NamedTuple):
-    """An item's keys as slots, counted through the request's pages. Blocks begin at a box."""
+    """An item's keys as slots, counted through the request's pages. Blocks begin at a box, or as `first_block` wants."""
 
     origin: gl.tensor  # of the first block
     start: gl.tensor
@@ -29,7 +30,7 @@ def span_of(tile: Tile, C: HopperConstants) -> Span:
     has_keys = tile.key_start < tile.key_stop
     start = gl.where(has_keys, tile.kv_start + tile.key_start, 0)
     stop = gl.where(has_keys, tile.kv_start + tile.key_stop, 0)
-    origin = start & -BOX
+    origin = gl.where(has_keys, tile.kv_start + first_block(tile, C), 0) if C.INVARIANT else start & -BOX
     return Span(origin, start, stop, gl.maximum(gl.cdiv(stop - origin, C.KEYS), 1))
 
 
@@ -51,9 +52,9 @@ def send_item(pipe: Pipe, n: gl.tensor, item: Item) -> None:
 
 @gluon.jit
 def send_end(pipe: Pipe, n: gl.tensor) -> None:
-    """An item of no pieces."""
+    """An item with no results."""
     full = acquire(pipe, n)
-    _store(pipe, stage_of(pipe, n) * _FIELDS + 10, 0)
+    _store(pipe, stage_of(pipe, n) * _FIELDS + 9, 0)
     mbarrier.arrive(full)
 
 
@@ -65,7 +66,7 @@ def take_item(pipe: Pipe, n: gl.tensor) -> Item:
         _load(pipe, at), _load(pipe, at + 1), _load(pipe, at + 2), _load(pipe, at + 3),
         _load(pipe, at + 4), _load(pipe, at + 5), _load(pipe, at + 6), _load(pipe, at + 7),
     )  # fmt: skip
-    item = Item(tile, _load(pipe, at + 8), _load(pipe, at + 9), _load(pipe, at + 10), _load(pipe, at + 11))
+    item = Item(tile, _load(pipe, at + 8), _load(pipe, at + 9), _load(pipe, at + 10))
     release(pipe, n)
     return item
 

@@ -5,12 +5,14 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from surefoot.attention.hopper.kernels.arguments import HopperConstants
+from surefoot.attention.hopper.kernels.arguments import CONSUMER_ROWS, HopperConstants
 from surefoot.attention.kernels.arguments import Extent, Lse, Rows, Scoring, Work
-from surefoot.attention.kernels.packing import store_lse, unpack
+from surefoot.attention.kernels.packing import Packed, partial_vectors, store_lse, unpack
 from surefoot.attention.kernels.softmax import Softmax, fold_sinks, log2_sum_of, normalised
 from surefoot.attention.kernels.tickets import Item
 from surefoot.runtime.kernels.common import is_given
+
+_ROWS = gl.constexpr(CONSUMER_ROWS)
 
 
 class Destination(NamedTuple):
@@ -22,23 +24,36 @@ class Destination(NamedTuple):
 
 
 @gluon.jit
-def write_results(state: Softmax, v_scale: gl.tensor, item: Item, to: Destination, C: HopperConstants) -> None:
-    tile, out, work = item.tile, to.out, to.work
-    LAYOUT: gl.constexpr = state.weighted.type.layout
-    row = tile.row_start + gl.arange(0, state.total.shape[0], gl.SliceLayout(1, LAYOUT))
-    rows = unpack(row, tile, item.kv_head, to.extent, C)
-    state = fold_sinks(state, to.scoring, rows, item.piece)
-    values = normalised(state, v_scale)
-    if item.pieces == 1:
-        # The four threads that share a row trade elements, so that together they store whole 32-byte sectors.
-        rounded = gl.convert_layout(values.to(out.base.dtype.element_ty), gl.DotOperandLayout(0, LAYOUT, 4))
-        _store_vectors(out.base + rows.token * out.token_stride + rows.head * out.head_stride, rounded, rows.live)
-        if is_given(to.lse.base):
-            store_lse(to.lse, rows, log2_sum_of(state))
-    else:
-        vectors = item.first_vector + (row - tile.row_start) * item.pieces
-        _store_vectors(work.partial_out + vectors * C.HEAD_DIM, values, rows.live)
-        gl.store(work.partial_lse + vectors, log2_sum_of(state), mask=rows.live)
+def new_stashes(NUMBER: gl.constexpr, C: HopperConstants) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(gl.float32, [NUMBER, _ROWS, C.DIMS], gl.SwizzledSharedLayout(8, 1, 4, [1, 0]))
+
+
+@gluon.jit
+def write_result(state: Softmax, scale: gl.tensor, item: Item, to: Destination, C: HopperConstants) -> None:
+    out, rows = to.out, _rows_of(state, item, to, C)[1]
+    state = fold_sinks(state, to.scoring, rows)
+    rounded = normalised(state, scale).to(out.base.dtype.element_ty)
+    # The four threads that share a row trade elements, so that together they store whole 32-byte sectors.
+    rounded = gl.convert_layout(rounded, gl.DotOperandLayout(0, state.weighted.type.layout, 4))
+    _store_vectors(out.base + rows.token * out.token_stride + rows.head * out.head_stride, rounded, rows.live)
+    if is_given(to.lse.base):
+        store_lse(to.lse, rows, log2_sum_of(state))
+
+
+@gluon.jit
+def write_partial(
+    state: Softmax, scale: gl.tensor, item: Item, index: gl.tensor, to: Destination, C: HopperConstants
+) -> None:
+    row, rows = _rows_of(state, item, to, C)
+    vectors = partial_vectors(item, row, index)
+    _store_vectors(to.work.partial_out + vectors * C.HEAD_DIM, normalised(state, scale), rows.live)
+    gl.store(to.work.partial_lse + vectors, log2_sum_of(state), mask=rows.live)
+
+
+@gluon.jit
+def _rows_of(state: Softmax, item: Item, to: Destination, C: HopperConstants) -> tuple[gl.tensor, Packed]:
+    row = item.tile.row_start + gl.arange(0, _ROWS, state.total.type.layout)
+    return row, unpack(row, item.tile, item.kv_head, to.extent, C)
 
 
 @gluon.jit

@@ -8,7 +8,7 @@ from surefoot.attention.hopper.kernels.arguments import CONSUMER_ROWS, HopperCon
 from surefoot.attention.hopper.kernels.compat import async_load
 from surefoot.attention.hopper.kernels.items import send_end, send_item
 from surefoot.attention.hopper.kernels.pipes import BOX, Pipe, acquire, box, box_width, stage_of
-from surefoot.attention.kernels.arguments import Extent, Rows, Table, Work
+from surefoot.attention.kernels.arguments import Extent, Rows, Table, Visibility, Work
 from surefoot.attention.kernels.packing import unpack
 from surefoot.attention.kernels.tickets import NO_TICKET, Item, Queues, first_ticket, load_item, next_ticket
 from surefoot.runtime.kernels.common import follow_previous_kernel
@@ -24,6 +24,7 @@ def schedule(
     wanted: gl.shared_memory_descriptor,
     q: Rows,
     table: Table,
+    visibility: Visibility,
     extent: Extent,
     work: Work,
     queues: Queues,
@@ -32,7 +33,7 @@ def schedule(
     """It claims an item only when ``wanted`` says that the last is nearly loaded: claiming early would unbalance."""
     ticket, n = first_ticket(queues), gl.to_tensor(0)
     while ticket != NO_TICKET:
-        item = load_item(work, ticket, table, extent, C)
+        item = load_item(work, ticket, table, visibility, extent, C)
         send_item(items, n, item)
         follow_previous_kernel(C.PDL)
         _fetch_queries(queries, n, q, item, extent, C)

@@ -2,13 +2,15 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, tma
 
 from surefoot.attention.hopper.kernels.arguments import HopperConstants
-from surefoot.attention.hopper.kernels.compat import tma_load
-from surefoot.attention.hopper.kernels.items import span_of, take_item
+from surefoot.attention.hopper.kernels.compat import async_load, barrier, tma_load
+from surefoot.attention.hopper.kernels.items import Span, span_of, take_item
 from surefoot.attention.hopper.kernels.pipes import BOX, Pipe, acquire, box, box_width, stage_of
-from surefoot.attention.kernels.arguments import Table
+from surefoot.attention.kernels.arguments import Pool, Table
+from surefoot.attention.kernels.paging import addresses, holds, locate, look_up_pages
+from surefoot.attention.kernels.tickets import Item
 from surefoot.runtime.kernels.common import wait_for_previous_kernel
 
 _NOTICE = gl.constexpr(2)  # blocks left to load when the next item is asked for
@@ -21,42 +23,87 @@ def stream(
     blocks: Pipe,
     wanted: gl.shared_memory_descriptor,
     cache: tma.tensor_descriptor,
+    pool: Pool,
     table: Table,
     ASKS: gl.constexpr,
     C: HopperConstants,
 ) -> None:
-    """TMA reads zeros outside the cache. That makes a junk page id harmless, and fills the boxes past an item's end."""
-    WIDTH: gl.constexpr = box_width(C.DIMS, blocks.data.dtype)
     taken, n = gl.to_tensor(0), gl.to_tensor(0)
     item = take_item(items, taken)
-    while item.pieces > 0:
-        span, row = span_of(item.tile, C), table.base + item.tile.request * table.stride
+    while item.partials > 0:
+        span = span_of(item.tile, C)
         for block in range(span.blocks):
             if ASKS:
                 mbarrier.arrive(wanted, pred=block == gl.maximum(span.blocks - _NOTICE, 0))
             first = span.origin + block * C.KEYS
-            pages = ()
-            for index in gl.static_range(C.KEYS // BOX):
-                pages += (_page_of(row, first + index * BOX, span.stop, C),)  # type: ignore[assignment]
-            wait_for_previous_kernel(C.PDL)
-
-            full = acquire(blocks, n)
-            mbarrier.expect(full, C.KEYS * C.DIMS * blocks.data.dtype.primitive_bitwidth // 8)
-            for index in gl.static_range(C.KEYS // BOX):
-                slot = _within_page(first + index * BOX, C)
-                for column in gl.static_range(C.DIMS // WIDTH):
-                    target = box(blocks.data, stage_of(blocks, n), index, column, 4)
-                    tma_load(cache, [pages[index], item.kv_head, slot, column * WIDTH], full, target)
+            if C.INVARIANT and C.PAGE_SIZE != 0 and span.origin % BOX != 0:
+                _gather_block(blocks, n, pool, table, item, first - item.tile.kv_start, C)
+            else:
+                _copy_block(blocks, n, cache, table, item, span, first, C)
             n += 1
         taken += 1
         item = take_item(items, taken)
 
 
 @gluon.jit
-def _page_of(row: gl.tensor, slot: gl.tensor, stop: gl.tensor, C: HopperConstants) -> gl.tensor:
+def _copy_block(
+    blocks: Pipe,
+    n: gl.tensor,
+    cache: tma.tensor_descriptor,
+    table: Table,
+    item: Item,
+    span: Span,
+    first_slot: gl.tensor,
+    C: HopperConstants,
+) -> None:
+    """TMA reads zeros outside the cache. That makes a junk page id harmless, and fills the boxes outside the item."""
+    WIDTH: gl.constexpr = box_width(C.DIMS, blocks.data.dtype)
+    row, pages = table.base + item.tile.request * table.stride, ()
+    for index in gl.static_range(C.KEYS // BOX):
+        pages += (_page_of(row, first_slot + index * BOX, span, C),)  # type: ignore[assignment]
+    wait_for_previous_kernel(C.PDL)
+
+    full = acquire(blocks, n)
+    mbarrier.expect(full, C.KEYS * C.DIMS * blocks.data.dtype.primitive_bitwidth // 8)
+    for index in gl.static_range(C.KEYS // BOX):
+        slot = _within_page(first_slot + index * BOX, C)
+        for column in gl.static_range(C.DIMS // WIDTH):
+            target = box(blocks.data, stage_of(blocks, n), index, column, 4)
+            tma_load(cache, [pages[index], item.kv_head, slot, column * WIDTH], full, target)
+
+
+@gluon.jit
+def _gather_block(
+    blocks: Pipe, n: gl.tensor, pool: Pool, table: Table, item: Item, first_key: gl.tensor, C: HopperConstants
+) -> None:
+    """The slow way, for a request that starts inside a box when blocks may not: its boxes can straddle two pages."""
+    WIDTH: gl.constexpr = box_width(C.DIMS, blocks.data.dtype)
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 128 // blocks.data.dtype.primitive_bitwidth], [16, 2], [1, 1], [1, 0])
+    tile, dims = item.tile, gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
+    wait_for_previous_kernel(C.PDL)
+    full = acquire(blocks, n)
+    for index in range(C.KEYS // BOX):
+        keys = first_key + index * BOX + gl.arange(0, BOX, gl.SliceLayout(1, LAYOUT))
+        pages, slots = locate(table, tile, keys, look_up_pages(table, tile, keys, C, ".cg"), C)
+        starts, live = addresses(pool, pages, slots, item.kv_head), holds(tile, keys, C)
+        for column in range(C.DIMS // WIDTH):
+            target = box(blocks.data, stage_of(blocks, n), index, column, 2)
+            async_load(target, starts[:, None] + (column * WIDTH + dims)[None, :], live[:, None])
+    async_copy.commit_group()
+    async_copy.wait_group(0)
+    fence_async_shared()
+    barrier()
+    mbarrier.arrive(full)
+
+
+@gluon.jit
+def _page_of(row: gl.tensor, slot: gl.tensor, span: Span, C: HopperConstants) -> gl.tensor:
+    wanted = slot < span.stop
+    if C.INVARIANT:
+        wanted &= slot + BOX > span.start
     if C.PAGE_SIZE != 0:
         row += slot.to(gl.uint32) // C.PAGE_SIZE
-    return gl.load(row, mask=slot < stop, other=_NO_PAGE, cache_modifier=".cg")
+    return gl.load(row, mask=wanted, other=_NO_PAGE, cache_modifier=".cg")
 
 
 @gluon.jit

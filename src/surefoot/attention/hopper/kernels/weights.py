@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from surefoot.attention.hopper.kernels.arguments import HopperConstants
-from surefoot.attention.kernels.scores import Lens, Scores, is_plain, to_scores
+from surefoot.attention.kernels.scores import Lens, Scores, is_plain, to_scores, weights_of
 from surefoot.attention.kernels.softmax import FLOOR, Softmax
 from surefoot.runtime.kernels.common import INF
 
@@ -30,7 +30,7 @@ def accumulator_layout(columns: int) -> gl.NVMMADistributedLayout:
 @gluon.jit
 def first_weights(scores: Scores) -> tuple[gl.tensor, Tally]:
     peak = gl.maximum(_highest(scores), FLOOR)
-    weights = gl.exp2(scores.raw * scores.factor - peak[:, None])
+    weights = weights_of(scores, peak)
     return weights, Tally(gl.sum(_stranded(weights), 1), peak)
 
 
@@ -45,7 +45,7 @@ def next_peak(scores: Scores, tally: Tally) -> tuple[Tally, gl.tensor]:
 
 @gluon.jit
 def next_weights(scores: Scores, tally: Tally) -> tuple[gl.tensor, Tally]:
-    weights = gl.exp2(scores.raw * scores.factor - tally.peak[:, None])
+    weights = weights_of(scores, tally.peak)
     return weights, Tally(tally.totals + gl.sum(_stranded(weights), 1), tally.peak)
 
 

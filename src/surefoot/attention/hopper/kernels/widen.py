@@ -26,7 +26,7 @@ _HALVES_TO_BFLOAT16 = gl.constexpr("""{
 def widen(items: Pipe, stored_k: Pipe, stored_v: Pipe, keys: Pipe, values: Pipe, C: HopperConstants) -> None:
     taken, n = gl.to_tensor(0), gl.to_tensor(0)
     item = take_item(items, taken)
-    while item.pieces > 0:
+    while item.partials > 0:
         for _ in range(span_of(item.tile, C).blocks):
             _widen_block(stored_k, keys, n, C)
             _widen_block(stored_v, values, n, C)
