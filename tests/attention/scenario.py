@@ -37,9 +37,11 @@ class Scenario:
         kv_starts=None,
         padding=0,
         junk=math.nan,
+        batch_invariant=False,
         **options,
     ):
         self.requests, self.options, self.page_size = requests, options, page_size
+        self.batch_invariant = batch_invariant
         edges = [0, *accumulate(queries for queries, _ in requests)]
         self.q = torch.randn(edges[-1] + padding, heads[0], dim, device=DEVICE).to(dtype)
         starts = kv_starts or [0] * len(requests)
@@ -50,20 +52,21 @@ class Scenario:
         slots = []
         for row, (start, (queries, keys)) in enumerate(zip(starts, requests, strict=True)):
             places = torch.arange(start, start + keys)
-            slots.append((pages[row][places // page_size] * page_size + places % page_size).to(DEVICE))
+            slots.append(pages[row][places // page_size] * page_size + places % page_size)
             unseen = max(0, keys - queries + 1 - options["window"]) if options.get("window") else 0
             first_page = (start + unseen) // page_size
             table[row, first_page : counts[row]] = pages[row][first_page:].int()
             slots[-1][:unseen] = -1
 
+        joined = torch.cat([torch.empty(0, dtype=torch.int64), *slots])
+        used = joined[joined >= 0].to(DEVICE)
+
         def pool():
             values = torch.full(((sum(counts) + 1) * page_size, heads[1], dim), junk, device=DEVICE)
-            used = torch.cat([ints([], torch.int64), *slots])
-            used = used[used >= 0]
             values[used] = torch.randn(len(used), heads[1], dim, device=DEVICE)
             return values.to(kv_dtype or dtype).view(-1, page_size, heads[1], dim)
 
-        self.slots, self.edges = slots, edges
+        self.slots, self.edges = joined.to(DEVICE).split([keys for _, keys in requests]), edges
         self.cache = sf.KVCache(pool(), pool(), k_scale=scales[0], v_scale=scales[1])
         lengths = ints([keys for _, keys in requests])
         self.batch = sf.Batch(ints(edges), lengths, table.to(DEVICE), kv_starts=kv_starts and ints(kv_starts))
@@ -112,6 +115,7 @@ class Scenario:
             dtype=self.q.dtype,
             kv_dtype=self.cache.k.dtype,
             sinks="sinks" in self.options,
+            batch_invariant=self.batch_invariant,
             alibi="alibi_slopes" in self.options,
             **{name: self.options[name] for name in ("causal", "window", "softcap") if name in self.options},
         )

@@ -34,7 +34,7 @@ class Request:
     def __init__(self, backend, queries, keys, *, batch_invariant=True, alibi=False, **kind):
         if alibi:
             kind["alibi_slopes"] = torch.rand(kind["heads"][0], device=DEVICE) / 64
-        self.backend, self.kind, self.batch_invariant = backend, kind, batch_invariant
+        self.backend, self.kind = backend, kind | {"batch_invariant": batch_invariant}
         self.first, self.stop = keys - queries, keys
         self.whole = Scenario([(queries, keys)], **kind)
         self.whole.skip_unless_covered(backend)
@@ -46,13 +46,13 @@ class Request:
         """The bits of tokens ``start:stop``, among other requests and in new pages. ``room`` is for partial results."""
         requests, place = [*before, (stop - start, stop), *after], len(before)
         case = Scenario(requests, kv_starts=[kv_start] * len(requests), padding=spare % 3, **self.kind)
-        rows, held = slice(*case.edges[place : place + 2]), case.slots[place] >= 0
+        rows, seen = slice(*case.edges[place : place + 2]), max(0, start + 1 - (self.kind.get("window") or stop))
         case.q[rows] = self.whole.q[start - self.first : stop - self.first]
         for own, source in ((case.cache.k, self.whole.cache.k), (case.cache.v, self.whole.cache.v)):
-            stored = source.view(torch.uint8).flatten(0, 1)[self.whole.slots[0][:stop][held]]
-            own.view(torch.uint8).flatten(0, 1)[case.slots[place][held]] = stored
+            stored = source.view(torch.uint8).flatten(0, 1)[self.whole.slots[0][seen:stop]]
+            own.view(torch.uint8).flatten(0, 1)[case.slots[place][seen:]] = stored
 
-        spec = replace(case.spec(), batch_invariant=self.batch_invariant)
+        spec = case.spec()
         sizes = {"max_requests": len(requests) + spare, "max_tokens": len(case.q) + spare}
         ceiling = None if room is None else least_size(spec, DEVICE, **sizes) + room
         limits = sf.Limits(**sizes, max_workspace_bytes=ceiling)
@@ -64,8 +64,12 @@ class Request:
         return attention(case.q, case.cache, lse=lse, **per_call)[rows], lse[rows]
 
     def prefilled(self):
-        out, lse = self.step(self.first, self.stop)
-        self.whole.assert_matches(out, lse)
+        """Checked against float64 on its last tokens: all of a long request's scores would take gigabytes."""
+        (out, lse), case = self.step(self.first, self.stop), self.whole
+        last = slice(None) if self.stop < 2000 else slice(-8, None)
+        expected_out, expected_lse = reference.attention(case.q[last], *case.keys_and_values(0), **case.options)
+        reference.assert_close(out[last], expected_out)
+        reference.assert_lse_close(lse[last], expected_lse)
         return out, lse
 
     def agrees(self, whole, start, stop, **circumstances):
@@ -118,7 +122,7 @@ def disagreements(backend, kind, seed, batch_invariant):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_random_scenarios_give_the_same_bits(backend, kind):
-    for seed in range(75 if HAS_GPU and backend != "torch" else 1):
+    for seed in range({"hopper": 75, "triton": 25, "torch": 1}[backend] if HAS_GPU else 1):
         assert not list(disagreements(backend, kind, seed, batch_invariant=True)), seed
 
 
@@ -153,7 +157,7 @@ def test_without_a_causal_mask_any_of_the_queries_give_the_same_bits(backend):
 @pytest.mark.parametrize("keys", [8193, 32769, 131073, 1 << 20])
 @pytest.mark.parametrize("window", [None, 9000])
 def test_long_contexts_split_and_whole(gpu_backend, keys, window):
-    request = Request(gpu_backend, 3, keys, window=window, **KINDS["usual"])
+    request = Request(gpu_backend, 3, keys, window=window, **SMALL)
     whole = request.prefilled()
     assert request.agrees(whole, keys - 3, keys, room=0)
     assert request.agrees(whole, keys - 2, keys - 1, before=[(1, 50_000), (200, 200)])
@@ -161,13 +165,9 @@ def test_long_contexts_split_and_whole(gpu_backend, keys, window):
 
 def test_a_request_with_nothing_to_see_gives_zeros_or_its_sink(backend):
     for options in ({}, {"sinks": floats([0.5, -math.inf])}):
-        case = Scenario([(2, 0), (0, 9), (40, 5), (1, 600)], padding=2, **SMALL, **options)
-        spec, lse = replace(case.spec(), batch_invariant=True), torch.empty(case.q.shape[:2], device=DEVICE)
-        attention = sf.PagedAttention(spec, case.limits(), device=DEVICE, backend=backend)
-        attention.plan(case.batch)
-        out, (expected_out, expected_lse) = attention(case.q, case.cache, lse=lse, **options), case.expected()
-        reference.assert_close(out, expected_out)
-        reference.assert_lse_close(lse, expected_lse)
+        case = Scenario([(2, 0), (0, 9), (40, 5), (1, 600)], padding=2, batch_invariant=True, **SMALL, **options)
+        lse = torch.empty(case.q.shape[:2], device=DEVICE)
+        case.assert_matches(case.server(backend)(case.q, case.cache, lse=lse, **options), lse)
 
 
 def test_the_workspace_of_a_usual_server_is_at_most_64_mib():

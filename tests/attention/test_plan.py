@@ -3,7 +3,8 @@
 from collections import Counter, namedtuple
 from dataclasses import replace
 from heapq import heappop, heappush
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
+from math import inf
 
 import pytest
 import torch
@@ -21,14 +22,14 @@ Tile = namedtuple("Tile", "request token position kv_start row_start row_stop st
 Lane = namedtuple("Lane", "items splits recipe")  # items are (tile, piece) in order
 
 
-def plan(requests, sms=132, vectors=None):
+def plan(requests, sms=132, vectors=None, spec=SPEC):
     """The decode lane and the prefill lane, for (queries, keys) pairs."""
     queries, keys = zip(*requests, strict=True)
     limits, device = sf.Limits(max_requests=len(requests), max_tokens=max(1, sum(queries))), resolve(DEVICE)
-    layout = lay_out(SPEC, limits, replace(GPUS["h100"], sms=sms))
+    layout = lay_out(spec, limits, replace(GPUS["h100"], sms=sms))
     if vectors is not None:
         layout = replace(layout, decode=layout.decode._replace(vectors=vectors))
-    workspace, backend = Guarded([layout.size], torch.uint8), TritonBackend(SPEC, limits, layout, device)
+    workspace, backend = Guarded([layout.size], torch.uint8), TritonBackend(spec, limits, layout, device)
     backend.plan(workspace.tensor, sf.Batch(ints([0, *accumulate(queries)]), ints(keys), ints([[0]] * len(keys))))
     assert workspace.intact()
 
@@ -94,6 +95,43 @@ def test_no_worker_is_left_as_the_tail(requests):
         for _ in range(SPEC.kv_heads):
             heappush(loads, heappop(loads) + length(*item))
     assert max(loads) < 1.2 * sum(loads) / len(loads)
+
+
+def segment_starts(stop, window):
+    """Straight from the table in `kernels/segments.py`."""
+    key, length = 0, 512
+    while key < stop:
+        yield key
+        key += length
+        if key == length * length // 32 < window:
+            length *= 2
+
+
+@settings(max_examples=30)
+@given(
+    requests=st.lists(st.tuples(st.just(1) | st.integers(1, 40), st.integers(40, 600_000)), min_size=1, max_size=3),
+    window=st.just(1 << 30) | st.integers(1, 50_000),
+    vectors=st.none() | st.integers(0, 8000),
+)
+def test_with_batch_invariance_pieces_hold_whole_segments_and_each_has_room(requests, window, vectors):
+    for lane in plan(requests, vectors=vectors, spec=replace(SPEC, batch_invariant=True, window=window)):
+        free = lane.recipe.first_vector
+        for tile in sorted(lane.splits, key=lambda tile: tile.vector):
+            *starts, end = islice(segment_starts(inf, window), len(list(segment_starts(tile.stop, window))) + 1)
+            origin = tile.start - tile.start % (end - starts[-1])
+            cuts = range(origin, tile.stop, tile.keys)
+            assert [piece for each, piece in lane.items if each == tile] == list(range(len(cuts)))
+            assert set(cuts[1:]) <= {start for start in starts if start > tile.start}
+            assert tile.pieces == 1 + sum(start > tile.start for start in starts)
+            assert tile.vector >= free
+            free = tile.vector + tile.pieces * SPEC.kv_heads * (tile.row_stop - tile.row_start)
+        assert free <= lane.recipe.first_vector + lane.recipe.vectors
+
+
+@pytest.mark.parametrize("requests", [[(1, 16_000)], [(1, 131_072)] * 4, [(1, 1 << 20)], [(4, 100_000)]], ids=str)
+def test_with_batch_invariance_a_few_long_contexts_still_have_work_for_every_sm(requests):
+    decode, _ = plan(requests, spec=replace(SPEC, batch_invariant=True))
+    assert len(decode.items) * SPEC.kv_heads > 0.9 * 132
 
 
 @pytest.mark.parametrize("requests", [[(1, 4096)] * 64, [(512, 512)]], ids=["decode", "prefill"])

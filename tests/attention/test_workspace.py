@@ -28,9 +28,11 @@ def ceilings(case):
     return [least + (room >> shift) for shift in range(0, room.bit_length() - 9, 2 if HAS_GPU else 3)] + [least]
 
 
-def run_guarded(case, backend="triton", limits=None, **arguments):
+def run_guarded(case, backend="triton", limits=None, zeroed=False, **arguments):
     limits = limits or case.limits()
     workspace = Guarded([sf.workspace_bytes(case.spec(), limits, device=DEVICE)], torch.uint8)
+    if zeroed:
+        workspace.tensor.zero_()
     out, lse = Guarded(case.q.shape, case.q.dtype), Guarded(case.q.shape[:2], torch.float32)
     attention = case.server(backend, limits, workspace=workspace.tensor)
     attention(case.q, case.cache, out=out.tensor, lse=lse.tensor, **arguments)
@@ -129,10 +131,12 @@ def test_the_batch_with_the_most_tiles_fits(kernel_backend, options):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_junk_in_the_batch_writes_nothing_outside_the_tensors(backend, seed):
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_junk_in_the_batch_writes_nothing_outside_the_tensors(backend, seed, batch_invariant):
     """The cache has NaN on both sides and none inside, so a stray read would show too."""
     torch.manual_seed(seed)
-    case = Scenario([(1, 200), (20, 60), (3, 30)], kv_starts=[0, 1, 2], junk=0.0)
+    requests = [(1, 1100 if batch_invariant else 200), (20, 60), (3, 30)]
+    case = Scenario(requests, kv_starts=[0, 1, 2], junk=0.0, batch_invariant=batch_invariant)
     k, v = (Guarded(case.cache.k.shape, HALF) for _ in "kv")
     for pool, source in ((k, case.cache.k), (v, case.cache.v)):
         pool._bytes.fill_(0xFF)
@@ -142,6 +146,7 @@ def test_junk_in_the_batch_writes_nothing_outside_the_tensors(backend, seed):
     for tensor in (case.batch.cu_seqlens_q, case.batch.seq_lens, case.batch.block_table, case.batch.kv_starts):
         spoilt = torch.rand(tensor.shape, device=DEVICE) < 0.4
         tensor[spoilt] = junk[torch.randint(len(junk), (int(spoilt.sum()),))]
-    out, _ = run_guarded(case, backend)
+    # Segments that the table cannot address are folded as the workspace holds them.
+    out, _ = run_guarded(case, backend, zeroed=batch_invariant)
     never_written = (out.view(torch.int16) == -1).all(-1)
     assert out[~never_written].isfinite().all()

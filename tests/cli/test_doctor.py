@@ -86,6 +86,7 @@ def test_what_would_stop_a_server_is_reported_with_the_rest(surefoot, tmp_path, 
         (["--target", "b200"], "off", 1, False),
         (["--page-size", 32], "off", 1, False),
         (["--page-size", 32], "on", 0, False),
+        (["--batch-invariant"], "off", 1, False),
     ],
 )
 def test_a_gap_in_the_bundle_fails_unless_it_can_be_compiled(

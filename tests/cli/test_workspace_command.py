@@ -22,6 +22,12 @@ def test_the_bytes_are_those_that_the_server_s_objects_take(surefoot, tmp_path):
     assert report["bytes"] == attention + sampler
 
 
+def test_batch_invariance_has_a_size_of_its_own(surefoot, tmp_path):
+    _, out, _ = surefoot("workspace", save(tmp_path, QWEN3_32B), "--target", "h100", "--batch-invariant", "--json")
+    spec = sf.AttentionSpec(q_heads=64, kv_heads=8, head_dim=128, batch_invariant=True)
+    assert json.loads(out)["attention_bytes"] == sf.workspace_bytes(spec, sf.Limits(), device="h100")
+
+
 def test_each_kind_of_layer_has_a_workspace_under_the_ceiling(surefoot, tmp_path, monkeypatch):
     monkeypatch.setenv("SUREFOOT_WORKSPACE_BYTES", "1MiB")
     arguments = "workspace", save(tmp_path, GPT_OSS_20B), "--target", "h100"

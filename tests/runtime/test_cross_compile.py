@@ -1,5 +1,7 @@
 """Every kernel compiles for every kind of GPU, with none present, and fits its shared memory."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
@@ -8,7 +10,7 @@ from hypothesis import strategies as st
 import surefoot as sf
 from surefoot.attention.hopper.tiles import choose_shapes
 from surefoot.attention.hopper.variants import hopper_variants
-from surefoot.attention.tiles import choose_tilings, shared_bytes
+from surefoot.attention.tiles import Tilings, choose_tilings, shared_bytes
 from surefoot.attention.variants import attention_variants, merge_variant
 from surefoot.devices import GPUS
 from surefoot.runtime import finder
@@ -21,6 +23,8 @@ DEMANDING = {
         q_heads=64, kv_heads=2, head_dim=72, page_size=None, kv_dtype=torch.float8_e5m2, softcap=30, alibi=True
     ),
     "wide": sf.AttentionSpec(q_heads=16, kv_heads=8, head_dim=256, dtype=torch.float16),
+    "invariant": replace(USUAL, batch_invariant=True),
+    "invariant and wide": sf.AttentionSpec(q_heads=16, kv_heads=8, head_dim=256, batch_invariant=True),
     "widest": sf.AttentionSpec(q_heads=8, kv_heads=2, head_dim=512, dtype=torch.float32),
 }
 
@@ -35,8 +39,9 @@ def compiled_shared_bytes(variant, gpu):
 
 
 @on_each_target
-def test_the_small_attention_kernels(gpu):
-    variants = attention_variants(USUAL, choose_tilings(USUAL, gpu), gpu)
+@pytest.mark.parametrize("spec", [USUAL, DEMANDING["invariant"]], ids=["usual", "invariant"])
+def test_the_small_attention_kernels(gpu, spec):
+    variants = attention_variants(spec, choose_tilings(spec, gpu), gpu)
     for variant in (variants.plan, variants.finish, variants.append, merge_variant(128, torch.bfloat16, gpu)):
         assert compiled_shared_bytes(variant, gpu) <= 32 << 10
 
@@ -52,10 +57,13 @@ def test_decode_and_prefill_stay_within_the_bound_that_chose_their_tiles(gpu, sp
 
 @pytest.mark.parametrize("kv_dtype", [None, torch.float8_e4m3fn], ids=str)
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
-def test_the_hopper_kernels(head_dim, kv_dtype):
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_the_hopper_kernels(head_dim, kv_dtype, batch_invariant):
     options = {"page_size": None, "dtype": torch.float16, "softcap": 30, "alibi": True} if head_dim == 64 else {}
     spec = sf.AttentionSpec(q_heads=28, kv_heads=4, head_dim=head_dim, kv_dtype=kv_dtype, **options)
+    spec = replace(spec, batch_invariant=batch_invariant)
     variants = hopper_variants(spec, choose_shapes(spec), GPUS["h100"])
+    assert not batch_invariant or variants.decode.constants.KEYS == variants.prefill.constants.KEYS
     for variant in (variants.decode, variants.prefill):
         assert compiled_shared_bytes(variant, GPUS["h100"]) > 0
 
@@ -72,9 +80,13 @@ def test_the_sampling_kernels(gpu):
     head_dim=st.integers(1, 64).map(lambda eighths: 8 * eighths),
     dtype=st.sampled_from([torch.bfloat16, torch.float32]),
     kv_dtype=st.sampled_from([None, torch.float8_e5m2]),
+    batch_invariant=st.booleans(),
 )
-def test_any_spec_gets_tiles_that_fit_any_gpu(gpu, group, head_dim, dtype, kv_dtype):
+def test_any_spec_gets_tiles_that_fit_any_gpu(gpu, group, head_dim, dtype, kv_dtype, batch_invariant):
     spec = sf.AttentionSpec(q_heads=group, kv_heads=1, head_dim=head_dim, dtype=dtype, kv_dtype=kv_dtype)
+    spec = replace(spec, batch_invariant=batch_invariant)
     decode, prefill = choose_tilings(spec, gpu)
+    variants = attention_variants(spec, Tilings(decode, prefill), gpu)
+    assert not batch_invariant or variants.decode == variants.prefill
     assert prefill.rows % decode.rows == 0
     assert all(shared_bytes(tiling, spec, gpu) <= gpu.shared_bytes for tiling in (decode, prefill))

@@ -58,6 +58,20 @@ def test_each_candidate_applies_with_tuning_off_in_the_same_workspace(cache, lan
         scenario.assert_matches(tuned(scenario.q, scenario.cache))
 
 
+def test_a_batch_invariant_spec_is_never_tuned_and_ignores_stored_results(cache, monkeypatch):
+    scenario = Scenario(REQUESTS, batch_invariant=True)
+    before, trials = scenario.server().explain(), sf.stats()["trials"]
+    for lane in ("decode", "prefill"):
+        subject = Lane(scenario.spec(), GPU, "triton", lane)
+        store(cache, subject, subject.candidates()[1].name)
+    assert scenario.server().explain() == before
+    (cache / table.FILE).unlink()
+    forget_stored()
+    monkeypatch.setenv("SUREFOOT_AUTOTUNE", "on")
+    assert scenario.server().explain() == before
+    assert sf.stats()["trials"] == trials
+
+
 def test_a_winner_that_is_no_candidate_or_a_damaged_table_leaves_the_defaults(cache):
     scenario = Scenario(REQUESTS)
     store(cache, Lane(scenario.spec(), GPU, "triton", "decode"), "keys=3")

@@ -65,7 +65,7 @@ _PREFILL = {
 _INVARIANT = {
     64: Tiling(rows=64, keys=64, warps=4, stages=3, programs=3, costs=_STREAMING),
     128: Tiling(rows=64, keys=64, warps=4, stages=3, programs=2, costs=_STREAMING),
-    256: Tiling(rows=64, keys=64, warps=8, stages=2, programs=1, costs=_STREAMING),
+    256: Tiling(rows=64, keys=32, warps=8, stages=3, programs=1, costs=_STREAMING),
     512: Tiling(rows=16, keys=32, warps=8, stages=2, programs=1, costs=_STREAMING),
 }
 # True float32 has no tensor cores, and its products live in registers.
@@ -103,7 +103,8 @@ def shared_bytes(tiling: Tiling, spec: AttentionSpec, gpu: Gpu) -> int:
     buffers = max(1, tiling.stages - (not asynchronous))
     blocks = 2 * buffers * tiling.keys * dims * spec.cache_dtype.itemsize
     converted = 0 if spec.cache_dtype == spec.dtype else (1 + asynchronous) * tiling.keys * dims * size
-    queries_and_weights = tiling.rows * (dims + (0 if asynchronous else tiling.keys)) * size
+    keeps_weights = asynchronous and tiling.rows >= SMALLEST * tiling.warps  # in registers: no two warps share a row
+    queries_and_weights = tiling.rows * (dims + (0 if keeps_weights else tiling.keys)) * size
     return blocks + converted + queries_and_weights + 2048
 
 

@@ -20,6 +20,7 @@ Arguments = tuple[object, ...]
 
 _REMEMBERED_CACHES = 1024  # a model has one for each layer
 _FINISH_PROGRAMS_PER_SM = 2
+_POOL_FIELDS = len(args.Pool._fields)
 _DECODE_ONLY, _PREFILL_ONLY, _BOTH_LANES = args.Crew(1, 0, 0), args.Crew(0, 1, 0), args.Crew(1, 1, 0)
 
 
@@ -75,9 +76,10 @@ class TritonBackend:
         results = rows_of("out", call.out) + lse_of(call.lse) + (tokens, self._spec.kv_heads) + work + scoring
         decodes_only = tokens <= self._longest_decode or (hint is not None and hint <= self._longest_decode)
         self._launch(inputs + results, decodes_only)
-        self._finish(self._finish_grid, results)
+        self._finish(self._finish_grid, cache[-_POOL_FIELDS:], results)
 
     def _cache_arguments(self, k: Scaled, v: Scaled) -> Arguments:
+        """They end with V's pool."""
         return pool_of("cache.k", k) + pool_of("cache.v", v)
 
     def _launch(self, arguments: Arguments, decodes_only: bool) -> None:

@@ -109,8 +109,13 @@ class Backends(_ForSpec):
 
 
 def subjects_for(spec: AttentionSpec, gpu: Gpu, backend: str | None = None) -> list[Subject]:
-    """For one backend, or for "auto". On the CPU, which only interprets kernels, "auto" has nothing to tune."""
-    if portable_obstacle(gpu, spec.dtype, spec.cache_dtype) or (backend is None and gpu is INTERPRETER):
+    """For one backend, or for "auto". On the CPU, which only interprets kernels, "auto" has nothing to tune.
+
+    Nor has a batch-invariant spec: another tile or backend would give other bits.
+    """
+    if spec.batch_invariant or portable_obstacle(gpu, spec.dtype, spec.cache_dtype):
+        return []
+    if backend is None and gpu is INTERPRETER:
         return []
     names = [name for name in backends_for(spec, gpu) if backend in (None, name)]
     lanes: list[Subject] = [Lane(spec, gpu, name, lane) for name in names for lane in LANES]
@@ -119,7 +124,7 @@ def subjects_for(spec: AttentionSpec, gpu: Gpu, backend: str | None = None) -> l
 
 def tuned_tiles(backend: str, spec: AttentionSpec, device: torch.device) -> Tuned | None:
     """None where the defaults stand."""
-    if backend not in BACKENDS:
+    if backend not in BACKENDS or spec.batch_invariant:
         return None
     gpu, tuned = gpu_of(device), None
     for subject in (Lane(spec, gpu, backend, lane) for lane in LANES):
@@ -131,7 +136,7 @@ def tuned_tiles(backend: str, spec: AttentionSpec, device: torch.device) -> Tune
 
 
 def fastest_backend(spec: AttentionSpec, device: torch.device) -> Measured | None:
-    return stored(Backends(spec, gpu_of(device)))
+    return None if spec.batch_invariant else stored(Backends(spec, gpu_of(device)))
 
 
 def _race(

@@ -11,7 +11,6 @@ from surefoot.attention.tiles import Tiling, Tilings, padded_dim
 from surefoot.devices import Gpu
 from surefoot.runtime.variant import F32, I32, I64, Variant, pointer, stride
 
-SEG = [9]
 _KERNELS = "surefoot.attention.kernels"
 _ELEMENTS_PER_PROGRAM = 4096  # in the kernels that only move data: 32 for each of 128 threads
 
@@ -62,7 +61,7 @@ def merge_variant(head_dim: int, dtype: torch.dtype, gpu: Gpu) -> Variant:
 def _plan(spec: AttentionSpec, gpu: Gpu) -> Variant:
     requests = args.Requests(_INTS, _INTS, _INTS, I32, I32, I32, I32, I32)
     parameters = (requests, _VISIBILITY, _WORK, _RECIPE, _RECIPE)
-    constants = args.PlanConstants(BLOCK=256, INVARIANT=spec.batch_invariant and SEG[0], PDL=gpu.has_pdl)
+    constants = args.PlanConstants(BLOCK=256, INVARIANT=spec.batch_invariant, PDL=gpu.has_pdl)
     # With no figure for the registers, ptxas spills some to make room for more programs. There are only two.
     return Variant(f"{_KERNELS}.plan", "plan", parameters, constants, warps=8, registers=128)
 
@@ -78,20 +77,22 @@ def _attend(spec: AttentionSpec, tiling: Tiling, tilings: Tilings, gpu: Gpu) -> 
         KEYS=tiling.keys,
         SOFTCAP=bool(spec.softcap),
         ALIBI=spec.alibi,
-        INVARIANT=spec.batch_invariant and SEG[0],
+        INVARIANT=spec.batch_invariant,
         PARTS=tilings.prefill.rows // tiling.rows,
         WARM_KEYS=tiling.warm_keys if gpu.has_pdl else 0,
         PDL=gpu.has_pdl,
     )
     parameters = (pool, pool, rows, _TABLE, _VISIBILITY, rows, _LSE, _EXTENT, _WORK, _SCORING, _CREW)
-    return Variant(f"{_KERNELS}.attend", "attend", parameters, constants, tiling.warps, tiling.stages, strict=spec.batch_invariant)
+    return Variant(
+        f"{_KERNELS}.attend", "attend", parameters, constants, tiling.warps, tiling.stages, strict=spec.batch_invariant
+    )
 
 
 def _finish(spec: AttentionSpec, gpu: Gpu) -> Variant:
     dims = padded_dim(spec.head_dim)
-    vectors = min(32, _ELEMENTS_PER_PROGRAM // dims)
+    vectors = min(16 if spec.batch_invariant else 32, _ELEMENTS_PER_PROGRAM // dims)
     constants = args.FinishConstants(spec.head_dim, dims, spec.group, vectors, spec.batch_invariant, gpu.has_pdl)
-    parameters = (_rows(spec.dtype), _LSE, _EXTENT, _WORK, _SCORING)
+    parameters = (_pool(spec.head_dim, spec.cache_dtype), _rows(spec.dtype), _LSE, _EXTENT, _WORK, _SCORING)
     return Variant(f"{_KERNELS}.finish", "finish", parameters, constants, strict=spec.batch_invariant)
 
 

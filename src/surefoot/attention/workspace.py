@@ -18,6 +18,7 @@ _REGION_ALIGNMENT = 128  # a cache line
 _MOST_ROWS = LONGEST // 2  # of q, by token and head: a ticket for each fits in 32 bits
 # Room for partial results, in portable tiles for each SM. With more items, whole tiles balance well enough.
 _DECODE_PIECES, _PREFILL_PIECES = 4, 3
+_INVARIANT_DECODE_PIECES = 8  # a piece stores a result for each of its segments
 
 
 class Room(NamedTuple):
@@ -57,7 +58,7 @@ class Layout:
             "items": 2 * max(room.tiles + room.vectors // self.spec.kv_heads for room in rooms),
             "splits": 2 * tiles,
             "partial_out": vectors * self.spec.head_dim,
-            "partial_lse": vectors,
+            "partial_sums": 2 * vectors,
             "tile_ends": 2 * self.max_requests,
             "tile_blocks": 2 * tiles,
             "tile_rows": 2 * tiles,
@@ -141,7 +142,9 @@ def _unconstrained(spec: AttentionSpec, limits: Limits, gpu: Gpu) -> Layout:
     prefill_requests = min(limits.max_requests, limits.max_tokens // (decode_rows // spec.group + 1))
     prefill_tiles = ceil_div(limits.max_tokens * spec.group, prefill.rows) + prefill_requests
     rooms = (
-        Room(decode_tiles, (1 + spec.batch_invariant) * _DECODE_PIECES * gpu.sms * decode.rows),
+        Room(
+            decode_tiles, (_INVARIANT_DECODE_PIECES if spec.batch_invariant else _DECODE_PIECES) * gpu.sms * decode.rows
+        ),
         Room(prefill_tiles, _PREFILL_PIECES * gpu.sms * prefill.rows if prefill_requests else 0),
     )
     return Layout(spec, limits.max_requests, gpu.sms, decode_rows, *rooms)

@@ -44,6 +44,10 @@ class Result:
     plan_us: float | None = None  # Surefoot's, once a step
 
 
+def we_failed(result: Result) -> bool:
+    return any(timing.problem for name, timing in result.timings.items() if name.startswith(OURS))
+
+
 def select_rivals(patterns: Sequence[str]) -> list[str]:
     known = {**attention_contenders.CONTENDERS, **sampling_contenders.CONTENDERS, **cpu_contenders.CONTENDERS}
     installed = [name for name in known if name != OURS and _is_installed(name.split("-")[0])]

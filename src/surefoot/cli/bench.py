@@ -60,5 +60,5 @@ def bench(
         log(problem)
     if plot is not None:
         chart.draw(results, plot, device)
-    if failed := [result.case for result in results if result.timings[runner.OURS].problem]:
+    if failed := [result.case for result in results if runner.we_failed(result)]:
         raise SurefootError(f"Surefoot failed on {', '.join(failed)}.")

@@ -32,6 +32,7 @@ def build(
     dtype: options.Dtype = "auto",
     kv_dtype: options.KvDtype = "auto",
     page_size: options.PageSize = 16,
+    batch_invariant: options.BatchInvariant = False,
     max_requests: options.MaxRequests = 256,
     max_tokens: options.MaxTokens = 8192,
     max_context: options.MaxContext = 131072,
@@ -46,11 +47,11 @@ def build(
 
     folder = options.parse_folder("--out", out)
     if not models:
-        options.refuse_without_model(tp, dtype, kv_dtype, page_size)
+        options.refuse_without_model(tp, dtype, kv_dtype, page_size, batch_invariant)
         if target:
             raise InputError("Targets need a MODEL. Give --out alone to bring a bundle up to date.")
     gpus = _targets(target or []) if models else []
-    served = [options.model_from(name, tp, dtype, kv_dtype, page_size) for name in models or []]
+    served = [options.model_from(name, tp, dtype, kv_dtype, page_size, batch_invariant) for name in models or []]
     built = bundle.build(folder, [Deployment.of(model, gpu) for model in served for gpu in gpus], jobs, _track)
     log(f"Added {built.added} kernels ({built.compiled} compiled), and removed {built.removed} outdated ones.")
     _report(folder, as_json, built._asdict())

@@ -28,6 +28,7 @@ def doctor(
     dtype: options.Dtype = "auto",
     kv_dtype: options.KvDtype = "auto",
     page_size: options.PageSize = 16,
+    batch_invariant: options.BatchInvariant = False,
     as_json: options.Json = False,
 ) -> None:
     """Show the host, the settings, the bundles and the backends, and test them. Exits with 1 if serving would fail."""
@@ -35,9 +36,9 @@ def doctor(
     from surefoot.deploy.doctor import examine
 
     if model is None:
-        options.refuse_without_model(tp, dtype, kv_dtype, page_size)
+        options.refuse_without_model(tp, dtype, kv_dtype, page_size, batch_invariant)
     gpu = None if target is None else options.parse_target(target)
-    served = None if model is None else options.model_from(model, tp, dtype, kv_dtype, page_size)
+    served = None if model is None else options.model_from(model, tp, dtype, kv_dtype, page_size, batch_invariant)
     report = examine(served, Limits(max_requests=max_requests, max_tokens=max_tokens, max_context=max_context), gpu)
     if as_json:
         write(json.dumps({"ok": not report.problems, **asdict(report)}) + "\n")

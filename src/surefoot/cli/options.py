@@ -21,6 +21,7 @@ Tp = Annotated[int, typer.Option("--tp", min=1, help="The GPUs that share each l
 Dtype = Annotated[str, typer.Option("--dtype", help="bfloat16, float16 or float32; auto is the config's.")]
 KvDtype = Annotated[str, typer.Option("--kv-dtype", help="fp8 (e4m3) or fp8_e5m2; auto is the model's dtype.")]
 PageSize = Annotated[int, typer.Option("--page-size", min=1, help="Tokens in a page of the cache.")]
+BatchInvariant = Annotated[bool, typer.Option("--batch-invariant", help="The server uses batch-invariant attention.")]
 MaxRequests = Annotated[int, typer.Option("--max-requests", min=1, help="The most requests in a step.")]
 MaxTokens = Annotated[int, typer.Option("--max-tokens", min=1, help="The most new tokens in a step.")]
 MaxContext = Annotated[int, typer.Option("--max-context", min=1, help="The most keys in a request.")]
@@ -40,19 +41,22 @@ def parse_dtype(option: str, text: str, names: dict[str, str] = _FLOATS) -> "tor
     return None if name == "auto" else getattr(torch, name)
 
 
-def model_from(name: str, tp: int, dtype: str, kv_dtype: str, page_size: int) -> "Model":
+def model_from(name: str, tp: int, dtype: str, kv_dtype: str, page_size: int, batch_invariant: bool = False) -> "Model":
     from surefoot.deploy.model import read_model
 
     compute, cache = parse_dtype("--dtype", dtype), parse_dtype("--kv-dtype", kv_dtype, _FP8 | _FLOATS)
-    model = read_model(name, tp=tp, dtype=compute, kv_dtype=cache, page_size=page_size)
+    model = read_model(name, tp=tp, dtype=compute, kv_dtype=cache, page_size=page_size, batch_invariant=batch_invariant)
     for note in model.notes:
         log(f"warning: {name}: {note}")
     return model
 
 
-def refuse_without_model(tp: int, dtype: str, kv_dtype: str, page_size: int) -> None:
-    if (tp, dtype, kv_dtype, page_size) != (1, "auto", "auto", 16):
-        raise InputError("--tp, --dtype, --kv-dtype and --page-size need a MODEL to apply to. Name one, or drop them.")
+def refuse_without_model(tp: int, dtype: str, kv_dtype: str, page_size: int, batch_invariant: bool) -> None:
+    if (tp, dtype, kv_dtype, page_size, batch_invariant) != (1, "auto", "auto", 16, False):
+        raise InputError(
+            "--tp, --dtype, --kv-dtype, --page-size and --batch-invariant need a MODEL to apply to. "
+            "Name one, or drop them."
+        )
 
 
 def parse_folder(name: str, text: str) -> Path:

@@ -25,6 +25,7 @@ def workspace(
     dtype: options.Dtype = "auto",
     kv_dtype: options.KvDtype = "auto",
     page_size: options.PageSize = 16,
+    batch_invariant: options.BatchInvariant = False,
     as_json: options.Json = False,
 ) -> None:
     """Print the exact bytes that Surefoot takes on each GPU to serve a model, and what they are for."""
@@ -34,7 +35,7 @@ def workspace(
 
     gpu = options.parse_target(target) if target is not None else options.local_gpu() or options.parse_target("h100")
     limits = Limits(max_requests=max_requests, max_tokens=max_tokens, max_context=max_context)
-    served = options.model_from(model, tp, dtype, kv_dtype, page_size)
+    served = options.model_from(model, tp, dtype, kv_dtype, page_size, batch_invariant)
     memory = memory_for(Deployment.of(served, gpu), limits)
     total = memory.attention_bytes + memory.sampler_bytes
     if as_json:

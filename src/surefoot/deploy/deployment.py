@@ -83,6 +83,7 @@ def describe_spec(spec: AttentionSpec) -> str:
         f"window {spec.window}": spec.window,
         f"softcap {spec.softcap}": spec.softcap,
         "sinks": spec.sinks,
+        "batch-invariant": spec.batch_invariant,
     }
     return ", ".join(fact for fact, holds in facts.items() if holds)
 

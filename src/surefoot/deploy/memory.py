@@ -34,7 +34,7 @@ def memory_for(deployment: Deployment, limits: Limits) -> Memory:
     workspaces = []
     for spec in deployment.specs:
         regions = lay_out(spec, limits, deployment.gpu, ceiling_of(limits)).regions()
-        partial = regions.pop("partial_out") + regions.pop("partial_lse")
+        partial = regions.pop("partial_out") + regions.pop("partial_sums")
         workspaces.append(Workspace(spec, {"partial_results": partial, "plan": sum(regions.values())}))
     rows = limits.max_requests
     return Memory(workspaces, scratch_bytes(deployment.vocab, rows) + _SEED_BYTES * rows)

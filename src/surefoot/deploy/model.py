@@ -38,6 +38,7 @@ def read_model(
     dtype: torch.dtype | None = None,
     kv_dtype: torch.dtype | None = None,
     page_size: int = 16,
+    batch_invariant: bool = False,
 ) -> Model:
     """``name`` is a Hugging Face id, a model folder or a config file. ``tp`` GPUs share each layer's heads."""
     tp = checks.integer("tp", tp, 1, MAX_HEADS)
@@ -59,6 +60,7 @@ def read_model(
             kv_dtype=kv_dtype,
             softcap=_softcap(config, family),
             sinks=family.sinks,
+            batch_invariant=batch_invariant,
         )
         specs = {Layer.FULL: full, Layer.SLIDING: replace(full, window=_window(config, family))}
         layers = Counter(specs[layer] for layer in _layers(config, family) if layer in specs)

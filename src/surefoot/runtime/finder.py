@@ -81,8 +81,8 @@ def how_to_build(gpu: Gpu, stores: Sequence[Store]) -> str:
         )
     folder = next((shlex.quote(str(store.folder)) for store in stores if store.deployments), "DIR")
     return (
-        "Build them, on any Linux host with this release and Triton, giving the server's --tp, --dtype, --kv-dtype and "
-        f"--page-size:\n  surefoot bundle build MODEL --target {target.name} --out {folder}"
+        "Build them, on any Linux host with this release and Triton, giving the server's --tp, --dtype, --kv-dtype, "
+        f"--page-size and --batch-invariant:\n  surefoot bundle build MODEL --target {target.name} --out {folder}"
     )
 
 

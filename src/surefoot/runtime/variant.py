@@ -81,7 +81,7 @@ class Variant:
     warps: int = 4
     stages: int = 1
     registers: int | None = None  # the most for each thread
-    strict: bool = False  # rounds as written. Otherwise the compiler fuses products into sums, in each kernel its own way
+    strict: bool = False  # rounds as written, where the compiler would fuse products into sums as it saw fit
 
     @property
     def types(self) -> list[Type]:

@@ -31,7 +31,6 @@ class Shape:
     hold_q: bool = False
     turns: bool = False
     overlaps: bool = True
-    stash: bool = False
     warm_keys: int = 128
     programs: int = 1  # resident on one SM
 
@@ -89,9 +88,17 @@ _SHAPES = {
     (256, 1): Shapes(_D256_FP8, replace(_D256_FP8, costs=_MULTIPLYING)),
 }
 
+# With batch invariance a consumer's stash takes shared memory too. The two shapes must have blocks of one length.
+_LONE_D256, _LONE_D256_FP8 = _SHAPES[256, 2].narrow, replace(_D256_FP8, keys=32, fp8_stages=4)
+_INVARIANT_SHAPES = _SHAPES | {
+    (256, 2): Shapes(_LONE_D256, replace(_LONE_D256, costs=_MULTIPLYING)),
+    (128, 1): Shapes(*(replace(shape, keys=64, fp8_stages=4) for shape in _SHAPES[128, 1])),
+    (256, 1): Shapes(_LONE_D256_FP8, replace(_LONE_D256_FP8, costs=_MULTIPLYING)),
+}
+
 
 def choose_shapes(spec: AttentionSpec) -> Shapes:
-    return _SHAPES[spec.head_dim, spec.cache_dtype.itemsize]
+    return (_INVARIANT_SHAPES if spec.batch_invariant else _SHAPES)[spec.head_dim, spec.cache_dtype.itemsize]
 
 
 def plan_tilings(spec: AttentionSpec, shapes: Shapes, gpu: Gpu) -> Tilings:

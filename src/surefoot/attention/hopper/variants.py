@@ -37,7 +37,6 @@ def _attend(spec: AttentionSpec, shape: Shape, prefill_rows: int, portable: Vari
         HOLD_Q=shape.hold_q,
         TURNS=shape.turns,
         OVERLAPS=shape.overlaps,
-        STASH=shape.stash,
         CONSUMER_REGISTERS=shape.registers.consumer,
         PRODUCER_REGISTERS=shape.registers.producer,
         WIDENER_REGISTERS=shape.registers.widener,

@@ -88,7 +88,7 @@ class Work(NamedTuple):
     items: Pointer  # the tile of each, longest first
     splits: Pointer  # the tiles that have several pieces
     partial_out: Pointer  # float32 [vectors, head_dim]
-    partial_lse: Pointer  # float32 [vectors], base 2
+    partial_sums: Pointer  # float32 [vectors, 2]: the total and the peak
 
 
 class Recipe(NamedTuple):

@@ -17,13 +17,22 @@ from surefoot.attention.kernels.arguments import (
     Visibility,
     Work,
 )
-from surefoot.attention.kernels.packing import Packed, load_rows, partial_vectors, store_result, store_vectors, unpack
+from surefoot.attention.kernels.packing import load_rows, store_result, unpack
 from surefoot.attention.kernels.paging import first_block, holds, load_block, locate, look_up_pages, scale_of, warm_up
+from surefoot.attention.kernels.partials import partial_vectors, store_partials
 from surefoot.attention.kernels.scores import Lens, hide_unseen, is_plain, lens_of, to_scores
-from surefoot.attention.kernels.segments import count_segments, segment_from
-from surefoot.attention.kernels.softmax import Softmax, empty_softmax, fold_keys, fold_partial, fold_sinks, log2_sum_of, normalised
+from surefoot.attention.kernels.segments import count_segments, segment_stop
+from surefoot.attention.kernels.softmax import (
+    Softmax,
+    empty_softmax,
+    fold_keys,
+    fold_partial,
+    fold_sinks,
+    log2_sum_of,
+    normalised,
+)
 from surefoot.attention.kernels.tickets import NO_TICKET, Item, first_ticket, load_item, next_ticket, open_queues
-from surefoot.attention.kernels.worklist import Tile
+from surefoot.attention.kernels.worklist import Tile, with_keys
 from surefoot.runtime.kernels.common import follow_previous_kernel
 
 
@@ -64,7 +73,7 @@ def attend(
     while ticket != NO_TICKET:
         item = load_item(work, ticket, table, visibility, extent, C)
         tile = item.tile
-        pages = look_up_pages(table, tile, first_block(tile, C) + tl.arange(0, C.KEYS), C, ".cg")
+        pages = _first_pages(table, tile, C)
         if C.WARM_KEYS:
             warm_up(k, v, table, item, tl.arange(0, C.WARM_KEYS), C)
         follow_previous_kernel(C.PDL)
@@ -74,28 +83,32 @@ def attend(
         lens = lens_of(tile, rows, scale_of(k), scoring, visibility, C)
         sweep = Sweep(load_rows(q, rows, C), k, v, table, lens, item)
         if C.INVARIANT:
-            state, scale, key = empty_softmax(C.ROWS, C.DIMS), 1.0, tile.key_start
-            for index in range(count_segments(tile, visibility, C)):
-                segment = segment_from(tile, key, visibility, C)
-                part, pages = _sweep_keys(sweep, segment, pages, C)
+            state, key = empty_softmax(C.ROWS, C.DIMS), tile.key_start
+            for index in range(count_segments(tile, visibility)):
+                segment = with_keys(tile, key, tl.minimum(segment_stop(key, visibility), tile.key_stop))
+                part, key = _sweep_keys(sweep, segment, _first_pages(table, segment, C), C), segment.key_stop
                 if item.partials > 1:
-                    _store_partial(work, partial_vectors(item, row, index), rows, part, scale_of(v), C)
+                    store_partials(work, partial_vectors(item, row, index), part, rows.live, C)
                 else:
-                    state = fold_partial(state, log2_sum_of(part), normalised(part, scale_of(v)))
-                key = segment.key_stop
+                    state = fold_partial(state, part)
         else:
-            state, scale = _sweep_keys(sweep, tile, pages, C)[0], scale_of(v)
+            state = _sweep_keys(sweep, tile, pages, C)
             if item.partials > 1:
-                _store_partial(work, partial_vectors(item, row, 0), rows, state, scale, C)
+                store_partials(work, partial_vectors(item, row, 0), state, rows.live, C)
         if item.partials == 1:
             state = fold_sinks(state, scoring, rows)
-            store_result(out, lse, rows, normalised(state, scale), log2_sum_of(state), C)
+            store_result(out, lse, rows, normalised(state, scale_of(v)), log2_sum_of(state), C)
         ticket = next_ticket(work, queues, ticket)
 
 
 @triton.jit
-def _sweep_keys(sweep: Sweep, part: Tile, next_pages: tl.tensor, C: AttendConstants) -> tuple[Softmax, tl.tensor]:
-    """Over some of the item's keys. Takes the pages of their first block, and returns those of the next."""
+def _first_pages(table: Table, tile: Tile, C: AttendConstants) -> tl.tensor:
+    return look_up_pages(table, tile, first_block(tile, C) + tl.arange(0, C.KEYS), C, ".cg")
+
+
+@triton.jit
+def _sweep_keys(sweep: Sweep, part: Tile, next_pages: tl.tensor, C: AttendConstants) -> Softmax:
+    """Over some of the item's keys. ``next_pages`` are those of their first block."""
     queries, k, v, table, lens, item = sweep
     tile, state = item.tile, empty_softmax(C.ROWS, C.DIMS)
     # If blocks are whole pages long, each has the first one's slots, and their part of the addresses leaves the loop.
@@ -114,12 +127,4 @@ def _sweep_keys(sweep: Sweep, part: Tile, next_pages: tl.tensor, C: AttendConsta
         if not is_plain(scores, lens, first, C):
             scores = hide_unseen(scores, lens, keys)
         state = fold_keys(state, scores, v_block)
-    return state, next_pages
-
-
-@triton.jit
-def _store_partial(
-    work: Work, vectors: tl.tensor, rows: Packed, state: Softmax, scale: tl.tensor, C: AttendConstants
-) -> None:
-    store_vectors(work.partial_out + vectors * C.HEAD_DIM, normalised(state, scale), rows.live, C)
-    tl.store(work.partial_lse + vectors, log2_sum_of(state), mask=rows.live)
+    return state

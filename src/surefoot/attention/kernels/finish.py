@@ -3,9 +3,19 @@
 import triton
 import triton.language as tl
 
-from surefoot.attention.kernels.arguments import Extent, FinishConstants, Lse, Rows, Scoring, Work
-from surefoot.attention.kernels.packing import Packed, load_vectors, store_result, unpack
-from surefoot.attention.kernels.softmax import Softmax, empty_softmax, fold_partial, fold_partials, fold_sinks, log2_sum_of, normalised
+from surefoot.attention.kernels.arguments import Extent, FinishConstants, Lse, Pool, Rows, Scoring, Work
+from surefoot.attention.kernels.packing import Packed, store_result, unpack
+from surefoot.attention.kernels.paging import scale_of
+from surefoot.attention.kernels.partials import load_partials
+from surefoot.attention.kernels.softmax import (
+    Softmax,
+    empty_softmax,
+    fold_partial,
+    fold_partials,
+    fold_sinks,
+    log2_sum_of,
+    normalised,
+)
 from surefoot.attention.kernels.worklist import (
     DECODE,
     PREFILL,
@@ -21,8 +31,8 @@ from surefoot.runtime.kernels.common import INF, admit_next_kernel, wait_for_pre
 
 
 @triton.jit
-def finish(out: Rows, lse: Lse, extent: Extent, work: Work, scoring: Scoring, C: FinishConstants) -> None:
-    """out = sum(2^lse_i * out_i) / sum(2^lse_i) over each split's partial results and its sink, in a fixed order.
+def finish(v: Pool, out: Rows, lse: Lse, extent: Extent, work: Work, scoring: Scoring, C: FinishConstants) -> None:
+    """Folds each split's partial results into one softmax, always in the same order, and ends it as `attend` would.
 
     Grid: any; the programs take the work in turn. One with none leaves without waiting, to make room on its SM.
     """
@@ -35,11 +45,11 @@ def finish(out: Rows, lse: Lse, extent: Extent, work: Work, scoring: Scoring, C:
         else:
             counts, turn = prefill, tl.num_programs(0) - 1 - tl.program_id(0)
         if counts.split_partials <= 4:
-            _merge_splits(out, lse, extent, work, scoring, lane, counts, turn, 4, C)
+            _merge_splits(v, out, lse, extent, work, scoring, lane, counts, turn, 4, C)
         elif counts.split_partials <= 8:
-            _merge_splits(out, lse, extent, work, scoring, lane, counts, turn, 8, C)
+            _merge_splits(v, out, lse, extent, work, scoring, lane, counts, turn, 8, C)
         else:
-            _merge_splits(out, lse, extent, work, scoring, lane, counts, turn, C.VECTORS, C)
+            _merge_splits(v, out, lse, extent, work, scoring, lane, counts, turn, C.VECTORS, C)
     _clear_padding(out, lse, extent, decode.tokens, C)
     if tl.program_id(0) == 0:
         wait_for_previous_kernel(C.PDL)
@@ -48,6 +58,7 @@ def finish(out: Rows, lse: Lse, extent: Extent, work: Work, scoring: Scoring, C:
 
 @triton.jit
 def _merge_splits(
+    v: Pool,
     out: Rows,
     lse: Lse,
     extent: Extent,
@@ -69,11 +80,13 @@ def _merge_splits(
         rows = unpack(row, tile, kv_head, extent, C)
         wait_for_previous_kernel(C.PDL)
 
-        state, vectors = empty_softmax(ROWS, C.DIMS), vector_of(tile, pieces, kv_head, row)
+        state, scale, vectors = empty_softmax(ROWS, C.DIMS), scale_of(v), vector_of(tile, pieces, kv_head, row)
         for first in range(0, pieces.partials, AT_ONCE):
-            state = _fold_stored(state, work, vectors + first, tl.where(rows.live, pieces.partials - first, 0), AT_ONCE, C)
+            state = _fold_stored(
+                state, work, vectors + first, tl.where(rows.live, pieces.partials - first, 0), AT_ONCE, C
+            )
         state = fold_sinks(state, scoring, rows)
-        store_result(out, lse, rows, normalised(state, 1.0), log2_sum_of(state), C)
+        store_result(out, lse, rows, normalised(state, scale), log2_sum_of(state), C)
 
 
 @triton.jit
@@ -84,19 +97,13 @@ def _fold_stored(
     if C.INVARIANT:
         loaded = ()
         for index in tl.static_range(AT_ONCE):
-            loaded += (_load_partials(work, vectors + index, index < left, C),)  # type: ignore[assignment]
+            loaded += (load_partials(work, vectors + index, index < left, C),)  # type: ignore[assignment]
         for index in tl.static_range(AT_ONCE):
-            state = fold_partial(state, *loaded[index])
+            state = fold_partial(state, Softmax(*loaded[index]))
     else:
         index = tl.arange(0, AT_ONCE)[None, :]
-        state = fold_partials(state, *_load_partials(work, vectors[:, None] + index, index < left[:, None], C))
+        state = fold_partials(state, load_partials(work, vectors[:, None] + index, index < left[:, None], C))
     return state
-
-
-@triton.jit
-def _load_partials(work: Work, vectors: tl.tensor, live: tl.tensor, C: FinishConstants) -> tuple[tl.tensor, tl.tensor]:
-    outputs = load_vectors(work.partial_out + vectors * C.HEAD_DIM, live, C)
-    return tl.load(work.partial_lse + vectors, mask=live, other=-INF), outputs
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from surefoot.attention.kernels.arguments import Extent, Lse, MergeConstants, Rows
 from surefoot.attention.kernels.packing import Packed, load_rows, store_result
-from surefoot.attention.kernels.softmax import Softmax, empty_softmax, fold_partials, log2_sum_of, normalised
+from surefoot.attention.kernels.softmax import Softmax, empty_softmax, fold_partial, log2_sum_of, normalised
 from surefoot.runtime.kernels.common import INF, LOG2_E, follow_previous_kernel
 
 
@@ -29,4 +29,4 @@ def _fold(state: Softmax, out: Rows, lse: Lse, rows: Packed, C: MergeConstants) 
     """A side that saw no keys adds nothing, whatever its output holds."""
     log2_sum = tl.load(lse.base + rows.token * lse.token_stride + rows.head, mask=rows.live, other=-INF) * LOG2_E
     values = tl.where(log2_sum[:, None] == -INF, 0.0, load_rows(out, rows, C).to(tl.float32))
-    return fold_partials(state, log2_sum[:, None], values[:, None, :])
+    return fold_partial(state, Softmax(values, 1.0, log2_sum))

@@ -6,7 +6,6 @@ import triton
 import triton.language as tl
 
 from surefoot.attention.kernels.arguments import AttendConstants, Extent, Lse, Rows
-from surefoot.attention.kernels.tickets import Item
 from surefoot.attention.kernels.worklist import Tile
 from surefoot.runtime.kernels.common import LN_2, is_given
 
@@ -62,9 +61,3 @@ def store_result(out: Rows, lse: Lse, rows: Packed, values: tl.tensor, log2_sum:
 @triton.jit
 def store_lse(lse: Lse, rows: Packed, log2_sum: tl.tensor) -> None:
     tl.store(lse.base + rows.token * lse.token_stride + rows.head, log2_sum * LN_2, mask=rows.live)
-
-
-@triton.jit
-def partial_vectors(item: Item, row: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """Where these packed rows keep one of the item's partial results."""
-    return item.first_vector + (row - item.tile.row_start) * item.partials + index

@@ -56,7 +56,8 @@ def plan(
         limit = choose_limit(recipe, batch.heads, census, C)
         _classify(recipe, census, limit, C.BLOCK)
         tl.debug_barrier()
-        counts = Counts(*_write_items(work, lane, recipe, batch.heads, census, limit, C), tokens)
+        items, splits, split_rows, split_partials = _write_items(work, lane, recipe, batch.heads, census, limit, C)
+        counts = Counts(items, splits, split_rows, split_partials, tokens)
     store_counts(work, lane, counts)
     tl.debug_barrier()
     tl.atomic_xchg(work.claims + lane, 0, sem="release")
@@ -89,7 +90,11 @@ def _write_tiles(
     one_each: tl.tensor,
     C: PlanConstants,
 ) -> Census:
-    total, longest, furthest = tl.zeros([C.BLOCK], tl.float32), tl.zeros([C.BLOCK], tl.int32), tl.zeros([C.BLOCK], tl.int32)
+    total, longest, furthest = (
+        tl.zeros([C.BLOCK], tl.float32),
+        tl.zeros([C.BLOCK], tl.int32),
+        tl.zeros([C.BLOCK], tl.int32),
+    )
     for first in range(0, tiles, C.BLOCK):
         index = first + tl.arange(0, C.BLOCK)
         live = index < tiles
@@ -111,14 +116,14 @@ def _write_tiles(
         tile = Tile(request, queries.start, position, kv_start, row_start, row_stop, key_start, key_stop)
         store_tile(work, entry(lane, index), tile, live)
         if C.INVARIANT:
-            tl.store(recipe.tile_segments + index, count_segments(tile, visibility, C), mask=live)
-            key_start, furthest = pieces_origin(tile, visibility, C), tl.maximum(furthest, tl.where(live, key_stop, 0))
+            tl.store(recipe.tile_segments + index, count_segments(tile, visibility), mask=live)
+            key_start, furthest = pieces_origin(tile, visibility), tl.maximum(furthest, tl.where(live, key_stop, 0))
         # At least one, so that a tile with no keys is still an item, and writes its zeros.
         blocks = tl.where(live, tl.maximum(tl.cdiv(key_stop - key_start, recipe.keys), 1), 0)
         tl.store(recipe.tile_blocks + index, blocks, mask=live)
         tl.store(recipe.tile_rows + index, row_stop - row_start, mask=live)
         total, longest = total + blocks, tl.maximum(longest, blocks)
-    grain = segment_length(tl.max(furthest) - 1, visibility, C) // recipe.keys if C.INVARIANT else 1
+    grain = segment_length(tl.max(furthest) - 1, visibility) // recipe.keys if C.INVARIANT else 1
     return Census(tiles, tl.sum(total), tl.max(longest), grain)
 
 
@@ -175,9 +180,7 @@ def _write_items(
 
 
 @triton.jit
-def _cut(
-    recipe: Recipe, index: tl.tensor, census: Census, limit: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _cut(recipe: Recipe, index: tl.tensor, census: Census, limit: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A tile's number of pieces, the keys in each, and their class, which is 0 for the longest."""
     blocks = tl.load(recipe.tile_blocks + index, mask=index < census.tiles, other=1)
     number = tl.cdiv(blocks, limit)

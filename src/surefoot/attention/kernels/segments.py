@@ -8,48 +8,51 @@ worker that has a whole tile folds them as it goes. Of a split, every segment's 
     segments    16 of 512    24 of 1,024   48 of 2,048    96 of 4,096
 
 Growing with the square root of the position keeps both a segment and the chain of folds short. A window stops the
-growth. A block or a segment that a row does not see changes none of its bits, so its neighbours in a tile do not matter.
+growth. A block or a segment that a row does not see changes none of its bits, so the tile's other rows do not matter.
 """
 
 import triton
 import triton.language as tl
 
 from surefoot.attention.kernels.arguments import Visibility
-from surefoot.attention.kernels.worklist import Tile, with_keys
+from surefoot.attention.kernels.worklist import Tile
+
+_LOG2_SHORTEST, _SHORTEST = tl.constexpr(9), tl.constexpr(512)
 
 
 @triton.jit
-def segment_length(key: tl.tensor, visibility: Visibility, C) -> tl.tensor:
+def segment_length(key: tl.tensor, visibility: Visibility) -> tl.tensor:
     """Of the segment that holds this key. It is a multiple of all before it, and the segment begins at a multiple."""
-    return 1 << _log2_length(key, visibility, C)
+    return 1 << _log2_length(key, visibility)
 
 
 @triton.jit
-def segment_index(key: tl.tensor, visibility: Visibility, C) -> tl.tensor:
-    shift = _log2_length(key, visibility, C)
-    return (key >> shift) + ((1 << shift) - (tl.cast(1, tl.int32) << C.INVARIANT)) // 64
+def segment_index(key: tl.tensor, visibility: Visibility) -> tl.tensor:
+    shift = _log2_length(key, visibility)
+    return (key >> shift) + ((1 << shift) - _SHORTEST) // 64  # the second term: what the shorter ones add
 
 
 @triton.jit
-def count_segments(tile: Tile, visibility: Visibility, C) -> tl.tensor:
+def count_segments(tile: Tile, visibility: Visibility) -> tl.tensor:
     """At least one, so that a tile with no keys writes its zeros."""
-    return tl.maximum(segment_index(tile.key_stop - 1, visibility, C) - segment_index(tile.key_start, visibility, C), 0) + 1
+    return tl.maximum(segment_index(tile.key_stop - 1, visibility) - segment_index(tile.key_start, visibility), 0) + 1
 
 
 @triton.jit
-def segment_from(tile: Tile, key: tl.tensor, visibility: Visibility, C) -> Tile:
-    """The tile, narrowed to its keys from this one to the end of its segment."""
-    return with_keys(tile, key, tl.minimum((key | segment_length(key, visibility, C) - 1) + 1, tile.key_stop))
+def segment_stop(key: tl.tensor, visibility: Visibility) -> tl.tensor:
+    """The first key of the next segment."""
+    return (key | (segment_length(key, visibility) - 1)) + 1
 
 
 @triton.jit
-def pieces_origin(tile: Tile, visibility: Visibility, C) -> tl.tensor:
+def pieces_origin(tile: Tile, visibility: Visibility) -> tl.tensor:
     """Where a split's pieces are counted from. If each is a multiple of its last segment, none cuts through one."""
-    return tile.key_start & -segment_length(tile.key_stop - 1, visibility, C)
+    return tile.key_start & -segment_length(tile.key_stop - 1, visibility)
 
 
 @triton.jit
-def _log2_length(key: tl.tensor, visibility: Visibility, C) -> tl.tensor:
+def _log2_length(key: tl.tensor, visibility: Visibility) -> tl.tensor:
+    """The length is the least power of two whose square is above 32 times the key."""
     coarse = tl.minimum(key, visibility.window - 1) >> 8  # few enough bits for a float32, whose exponent is the log
     log2_key = (coarse.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127 + 8
-    return tl.maximum(log2_key + 7 >> 1, C.INVARIANT)
+    return tl.maximum((log2_key + 7) >> 1, _LOG2_SHORTEST)

@@ -35,19 +35,21 @@ def fold_keys(state: Softmax, scores: Scores, values: tl.tensor) -> Softmax:
 
 
 @triton.jit
-def fold_partials(state: Softmax, log2_sums: tl.tensor, outputs: tl.tensor) -> Softmax:
-    """Take in results over other keys: ``log2_sums`` is [rows, pieces] and ``outputs`` [rows, pieces, dims]."""
-    peak = tl.maximum(state.peak, tl.max(log2_sums, 1))
-    weights, state = tl.exp2(log2_sums - peak[:, None]), _moved_to(state, peak)
-    return Softmax(state.weighted + tl.sum(weights[:, :, None] * outputs, 1), state.total + tl.sum(weights, 1), peak)
+def fold_partials(state: Softmax, others: Softmax) -> Softmax:
+    """Take in softmaxes over other keys, which have an axis of pieces after that of the rows."""
+    peak = tl.maximum(state.peak, tl.max(others.peak, 1))
+    weights, state = tl.exp2(others.peak - peak[:, None]), _moved_to(state, peak)
+    weighted = state.weighted + tl.sum(weights[:, :, None] * others.weighted, 1)
+    return Softmax(weighted, state.total + tl.sum(weights * others.total, 1), peak)
 
 
 @triton.jit
-def fold_partial(state: Softmax, log2_sum: tl.tensor, output: tl.tensor) -> Softmax:
-    """Take in one such result. With no sum across threads, every kernel gets the same bits, whatever its layout."""
-    peak = tl.maximum(state.peak, log2_sum)
-    weight, state = tl.exp2(log2_sum - peak), _moved_to(state, peak)
-    return Softmax(tl.fma(output, weight[:, None], state.weighted), state.total + weight, peak)
+def fold_partial(state: Softmax, other: Softmax) -> Softmax:
+    """Take in one. With no sum across threads, every kernel gets the same bits, whatever its layout."""
+    peak = tl.maximum(state.peak, other.peak)
+    weight, state = tl.exp2(other.peak - peak), _moved_to(state, peak)
+    weighted = tl.fma(other.weighted, weight[:, None], state.weighted)
+    return Softmax(weighted, tl.fma(other.total, weight, state.total), peak)
 
 
 @triton.jit

@@ -20,7 +20,7 @@ class Census(NamedTuple):
     tiles: tl.tensor
     blocks: tl.tensor  # float32
     longest: tl.tensor  # in blocks
-    grain: tl.tensor  # a piece is a multiple of this many blocks
+    grain: tl.tensor  # a piece is a multiple of this many blocks, a power of two
 
 
 @triton.jit
@@ -41,7 +41,7 @@ def choose_limit(recipe: Recipe, heads: tl.tensor, census: Census, C: PlanConsta
 
 @triton.jit
 def piece_length(blocks: tl.tensor, pieces: tl.tensor, census: Census) -> tl.tensor:
-    return tl.minimum(tl.cdiv(blocks, pieces) + census.grain - 1 & -census.grain, blocks)
+    return tl.minimum((tl.cdiv(blocks, pieces) + census.grain - 1) & -census.grain, blocks)
 
 
 @triton.jit

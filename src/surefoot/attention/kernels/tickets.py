@@ -93,9 +93,9 @@ def load_item(
     row_start = whole.row_start + part * C.ROWS
     row_stop = tl.minimum(row_start + C.ROWS, whole.row_stop)
     if C.INVARIANT:
-        origin = pieces_origin(whole, visibility, C) + piece * pieces.keys
+        origin = pieces_origin(whole, visibility) + piece * pieces.keys
         key_start = tl.maximum(origin, whole.key_start)
-        partial = segment_index(key_start, visibility, C) - segment_index(whole.key_start, visibility, C)
+        partial = segment_index(key_start, visibility) - segment_index(whole.key_start, visibility)
     else:
         origin = whole.key_start + piece * pieces.keys
         key_start, partial = origin, piece

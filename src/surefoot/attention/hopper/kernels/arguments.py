@@ -36,7 +36,6 @@ class HopperConstants(NamedTuple):
     HOLD_Q: bool  # in registers, which frees its stage at once
     TURNS: bool  # consumers start their products in rotation
     OVERLAPS: bool  # the exponentials with the product by V. If that is short, better to overlap them with rounding
-    STASH: bool
     CONSUMER_REGISTERS: int
     PRODUCER_REGISTERS: int
     WIDENER_REGISTERS: int

@@ -19,8 +19,9 @@ from surefoot.attention.hopper.kernels.arguments import CONSUMER_ROWS, HopperCon
 from surefoot.attention.hopper.kernels.consume import Feeds, consume
 from surefoot.attention.hopper.kernels.items import new_item_pipe
 from surefoot.attention.hopper.kernels.pipes import Pipe, new_barriers, new_matrices, new_pipe
-from surefoot.attention.hopper.kernels.results import Destination, new_stashes
+from surefoot.attention.hopper.kernels.results import Destination
 from surefoot.attention.hopper.kernels.schedule import SCHEDULER_WARPS, schedule
+from surefoot.attention.hopper.kernels.stash import new_stash
 from surefoot.attention.hopper.kernels.stream import stream
 from surefoot.attention.hopper.kernels.widen import widen
 from surefoot.attention.kernels.arguments import Crew, Extent, Lse, Pool, Rows, Scoring, Table, Visibility, Work
@@ -60,7 +61,6 @@ def attend(
         _new_block_pipe(dtype, C.STAGES, CONSUMERS, C),
         _new_block_pipe(dtype, C.STAGES, CONSUMERS, C),
         signals,
-        new_stashes(CONSUMERS, C) if C.STASH else signals,
     )
     if C.FP8_STAGES:
         stored_k = _new_block_pipe(k.base.dtype.element_ty, C.FP8_STAGES, 1, C)
@@ -96,7 +96,8 @@ def _play(ROLE: gl.constexpr, pipes: gl.tuple, arguments: gl.tuple, C: HopperCon
     maps, q, k, v, table, scoring, visibility, out, lse, extent, work, queues = arguments
     FROM_END: gl.constexpr = _roles(C.ROWS, C.FP8_STAGES) - ROLE
     if ROLE < C.ROWS // _ROWS:
-        consume(feeds, k, v, table, visibility, Destination(out, lse, extent, work, scoring), ROLE, C)
+        to = Destination(out, lse, extent, work, scoring, new_stash(C) if C.INVARIANT else ())
+        consume(feeds, k, v, table, visibility, to, ROLE, C)
     elif FROM_END == 4:
         widen(feeds.items, stored_k, stored_v, feeds.k, feeds.v, C)
     elif FROM_END == 3:

@@ -17,7 +17,7 @@ _FIELDS = gl.constexpr(11)
 
 
 class Span(NamedTuple):
-    """An item's keys as slots, counted through the request's pages. Blocks begin at a box, or as `first_block` wants."""
+    """An item's keys as slots, counted through the request's pages. Blocks begin at a box, or at `first_block`."""
 
     origin: gl.tensor  # of the first block
     start: gl.tensor

@@ -58,18 +58,18 @@ def _copy_block(
 ) -> None:
     """TMA reads zeros outside the cache. That makes a junk page id harmless, and fills the boxes outside the item."""
     WIDTH: gl.constexpr = box_width(C.DIMS, blocks.data.dtype)
-    row, pages = table.base + item.tile.request * table.stride, ()
-    for index in gl.static_range(C.KEYS // BOX):
-        pages += (_page_of(row, first_slot + index * BOX, span, C),)  # type: ignore[assignment]
+    boxes = gl.arange(0, C.KEYS // BOX, gl.BlockedLayout([1], [32], [1], [0]))
+    pages = _pages_of(table.base + item.tile.request * table.stride, first_slot + boxes * BOX, span, C)
     wait_for_previous_kernel(C.PDL)
 
     full = acquire(blocks, n)
     mbarrier.expect(full, C.KEYS * C.DIMS * blocks.data.dtype.primitive_bitwidth // 8)
-    for index in gl.static_range(C.KEYS // BOX):
-        slot = _within_page(first_slot + index * BOX, C)
+    # Unrolled, this loop crowds the consumers' out of the instruction cache. Adding n >> 31, or 0, prevents it.
+    for index in range(C.KEYS // BOX + (n >> 31)):
+        page, slot = gl.sum(gl.where(boxes == index, pages, 0), 0), _within_page(first_slot + index * BOX, C)
         for column in gl.static_range(C.DIMS // WIDTH):
             target = box(blocks.data, stage_of(blocks, n), index, column, 4)
-            tma_load(cache, [pages[index], item.kv_head, slot, column * WIDTH], full, target)
+            tma_load(cache, [page, item.kv_head, slot, column * WIDTH], full, target)
 
 
 @gluon.jit
@@ -97,13 +97,11 @@ def _gather_block(
 
 
 @gluon.jit
-def _page_of(row: gl.tensor, slot: gl.tensor, span: Span, C: HopperConstants) -> gl.tensor:
-    wanted = slot < span.stop
-    if C.INVARIANT:
-        wanted &= slot + BOX > span.start
-    if C.PAGE_SIZE != 0:
-        row += slot.to(gl.uint32) // C.PAGE_SIZE
-    return gl.load(row, mask=wanted, other=_NO_PAGE, cache_modifier=".cg")
+def _pages_of(row: gl.tensor, slots: gl.tensor, span: Span, C: HopperConstants) -> gl.tensor:
+    """Of the boxes that begin at these slots."""
+    columns = slots.to(gl.uint32) // C.PAGE_SIZE if C.PAGE_SIZE != 0 else slots * 0
+    wanted = (slots < span.stop) & (slots + BOX > span.start)
+    return gl.load(row + columns, mask=wanted, other=_NO_PAGE, cache_modifier=".cg")
 
 
 @gluon.jit

@@ -35,6 +35,12 @@ def first_weights(scores: Scores) -> tuple[gl.tensor, Tally]:
 
 
 @gluon.jit
+def afresh(tally: Tally, wanted: gl.tensor) -> Tally:
+    """From an empty tally, the next two functions give the bits that `first_weights` does."""
+    return Tally(gl.where(wanted, 0.0, tally.totals), gl.where(wanted, FLOOR, tally.peak))
+
+
+@gluon.jit
 def next_peak(scores: Scores, tally: Tally) -> tuple[Tally, gl.tensor]:
     """Also returns the factor by which what was summed before must decay."""
     highest = _highest(scores)
