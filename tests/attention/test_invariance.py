@@ -163,6 +163,19 @@ def test_long_contexts_split_and_whole(gpu_backend, keys, window):
     assert request.agrees(whole, keys - 2, keys - 1, before=[(1, 50_000), (200, 200)])
 
 
+def test_a_window_over_the_first_change_in_the_segments_length(backend):
+    request = Request(backend, 3, 8194, window=8193, **SMALL)
+    assert request.agrees(request.prefilled(), 8192, 8193, room=0)
+
+
+def test_a_length_past_the_table_brings_in_nothing_that_the_workspace_held(kernel_backend):
+    case = Scenario([(1, 600)], junk=0.0, batch_invariant=True, **SMALL)
+    case.batch.seq_lens.fill_(20_000)
+    size = sf.workspace_bytes(case.spec(), case.limits(), device=DEVICE)
+    workspaces = (torch.full([size], byte, dtype=torch.uint8, device=DEVICE) for byte in (0, 255))
+    assert torch.equal(*(case.server(kernel_backend, workspace=each)(case.q, case.cache) for each in workspaces))
+
+
 def test_a_request_with_nothing_to_see_gives_zeros_or_its_sink(backend):
     for options in ({}, {"sinks": floats([0.5, -math.inf])}):
         case = Scenario([(2, 0), (0, 9), (40, 5), (1, 600)], padding=2, batch_invariant=True, **SMALL, **options)

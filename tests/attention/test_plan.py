@@ -25,7 +25,8 @@ Lane = namedtuple("Lane", "items splits recipe")  # items are (tile, piece) in o
 def plan(requests, sms=132, vectors=None, spec=SPEC):
     """The decode lane and the prefill lane, for (queries, keys) pairs."""
     queries, keys = zip(*requests, strict=True)
-    limits, device = sf.Limits(max_requests=len(requests), max_tokens=max(1, sum(queries))), resolve(DEVICE)
+    tokens = 8192 if spec.batch_invariant else max(1, sum(queries))  # its lanes lend each other their room
+    limits, device = sf.Limits(max_requests=len(requests), max_tokens=tokens), resolve(DEVICE)
     layout = lay_out(spec, limits, replace(GPUS["h100"], sms=sms))
     if vectors is not None:
         layout = replace(layout, decode=layout.decode._replace(vectors=vectors))
@@ -114,8 +115,8 @@ def segment_starts(stop, window):
     vectors=st.none() | st.integers(0, 8000),
 )
 def test_with_batch_invariance_pieces_hold_whole_segments_and_each_has_room(requests, window, vectors):
+    free = 0
     for lane in plan(requests, vectors=vectors, spec=replace(SPEC, batch_invariant=True, window=window)):
-        free = lane.recipe.first_vector
         for tile in sorted(lane.splits, key=lambda tile: tile.vector):
             *starts, end = islice(segment_starts(inf, window), len(list(segment_starts(tile.stop, window))) + 1)
             origin = tile.start - tile.start % (end - starts[-1])
@@ -125,13 +126,17 @@ def test_with_batch_invariance_pieces_hold_whole_segments_and_each_has_room(requ
             assert tile.pieces == 1 + sum(start > tile.start for start in starts)
             assert tile.vector >= free
             free = tile.vector + tile.pieces * SPEC.kv_heads * (tile.row_stop - tile.row_start)
-        assert free <= lane.recipe.first_vector + lane.recipe.vectors
+    assert free <= lane.recipe.first_vector + lane.recipe.vectors
 
 
-@pytest.mark.parametrize("requests", [[(1, 16_000)], [(1, 131_072)] * 4, [(1, 1 << 20)], [(4, 100_000)]], ids=str)
+@pytest.mark.parametrize(
+    "requests",
+    [[(1, 16_000)], [(1, 131_072)] * 4, [(1, 1 << 20)], [(4, 100_000)] * 8, [(32, 131_072)], [(1, 900), (80, 32_768)]],
+    ids=str,
+)
 def test_with_batch_invariance_a_few_long_contexts_still_have_work_for_every_sm(requests):
-    decode, _ = plan(requests, spec=replace(SPEC, batch_invariant=True))
-    assert len(decode.items) * SPEC.kv_heads > 0.9 * 132
+    lanes = plan(requests, spec=replace(SPEC, batch_invariant=True))
+    assert max(len(lane.items) for lane in lanes) * SPEC.kv_heads > 0.9 * 132
 
 
 @pytest.mark.parametrize("requests", [[(1, 4096)] * 64, [(512, 512)]], ids=["decode", "prefill"])

@@ -28,11 +28,9 @@ def ceilings(case):
     return [least + (room >> shift) for shift in range(0, room.bit_length() - 9, 2 if HAS_GPU else 3)] + [least]
 
 
-def run_guarded(case, backend="triton", limits=None, zeroed=False, **arguments):
+def run_guarded(case, backend="triton", limits=None, **arguments):
     limits = limits or case.limits()
     workspace = Guarded([sf.workspace_bytes(case.spec(), limits, device=DEVICE)], torch.uint8)
-    if zeroed:
-        workspace.tensor.zero_()
     out, lse = Guarded(case.q.shape, case.q.dtype), Guarded(case.q.shape[:2], torch.float32)
     attention = case.server(backend, limits, workspace=workspace.tensor)
     attention(case.q, case.cache, out=out.tensor, lse=lse.tensor, **arguments)
@@ -146,7 +144,6 @@ def test_junk_in_the_batch_writes_nothing_outside_the_tensors(backend, seed, bat
     for tensor in (case.batch.cu_seqlens_q, case.batch.seq_lens, case.batch.block_table, case.batch.kv_starts):
         spoilt = torch.rand(tensor.shape, device=DEVICE) < 0.4
         tensor[spoilt] = junk[torch.randint(len(junk), (int(spoilt.sum()),))]
-    # Segments that the table cannot address are folded as the workspace holds them.
-    out, _ = run_guarded(case, backend, zeroed=batch_invariant)
+    out, _ = run_guarded(case, backend)
     never_written = (out.view(torch.int16) == -1).all(-1)
     assert out[~never_written].isfinite().all()

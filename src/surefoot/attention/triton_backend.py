@@ -71,12 +71,12 @@ class TritonBackend:
             cache = self._caches[identity] = self._cache_arguments(k, v)
 
         scoring = call.scale, self._softcap, address_of(call.sinks), address_of(call.slopes)
-        inputs = cache + (rows_of("q", q) + table_of(batch.block_table, shape) + self._visibility)
         work = self._placed(workspace.data_ptr()).work
-        results = rows_of("out", call.out) + lse_of(call.lse) + (tokens, self._spec.kv_heads) + work + scoring
+        results = rows_of("out", call.out) + lse_of(call.lse) + (tokens, self._spec.kv_heads)
+        shared = table_of(batch.block_table, shape) + self._visibility + results + work + scoring
         decodes_only = tokens <= self._longest_decode or (hint is not None and hint <= self._longest_decode)
-        self._launch(inputs + results, decodes_only)
-        self._finish(self._finish_grid, cache[-_POOL_FIELDS:], results)
+        self._launch(cache + rows_of("q", q) + shared, decodes_only)
+        self._finish(self._finish_grid, cache[-_POOL_FIELDS:], shared)
 
     def _cache_arguments(self, k: Scaled, v: Scaled) -> Arguments:
         """They end with V's pool."""

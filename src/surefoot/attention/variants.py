@@ -92,7 +92,16 @@ def _finish(spec: AttentionSpec, gpu: Gpu) -> Variant:
     dims = padded_dim(spec.head_dim)
     vectors = min(16 if spec.batch_invariant else 32, _ELEMENTS_PER_PROGRAM // dims)
     constants = args.FinishConstants(spec.head_dim, dims, spec.group, vectors, spec.batch_invariant, gpu.has_pdl)
-    parameters = (_pool(spec.head_dim, spec.cache_dtype), _rows(spec.dtype), _LSE, _EXTENT, _WORK, _SCORING)
+    parameters = (
+        _pool(spec.head_dim, spec.cache_dtype),
+        _TABLE,
+        _VISIBILITY,
+        _rows(spec.dtype),
+        _LSE,
+        _EXTENT,
+        _WORK,
+        _SCORING,
+    )
     return Variant(f"{_KERNELS}.finish", "finish", parameters, constants, strict=spec.batch_invariant)
 
 

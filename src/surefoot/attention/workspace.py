@@ -18,7 +18,6 @@ _REGION_ALIGNMENT = 128  # a cache line
 _MOST_ROWS = LONGEST // 2  # of q, by token and head: a ticket for each fits in 32 bits
 # Room for partial results, in portable tiles for each SM. With more items, whole tiles balance well enough.
 _DECODE_PIECES, _PREFILL_PIECES = 4, 3
-_INVARIANT_DECODE_PIECES = 8  # a piece stores a result for each of its segments
 
 
 class Room(NamedTuple):
@@ -55,7 +54,7 @@ class Layout:
             "counts": 2 * COUNTS_FIELDS,
             "claims": 2,
             "tiles": 2 * tiles * TILE_FIELDS,
-            "items": 2 * max(room.tiles + room.vectors // self.spec.kv_heads for room in rooms),
+            "items": 2 * (tiles + vectors // self.spec.kv_heads),
             "splits": 2 * tiles,
             "partial_out": vectors * self.spec.head_dim,
             "partial_sums": 2 * vectors,
@@ -141,11 +140,10 @@ def _unconstrained(spec: AttentionSpec, limits: Limits, gpu: Gpu) -> Layout:
     # Each prefill request may end in a tile that is not full.
     prefill_requests = min(limits.max_requests, limits.max_tokens // (decode_rows // spec.group + 1))
     prefill_tiles = ceil_div(limits.max_tokens * spec.group, prefill.rows) + prefill_requests
+    shares = gpu.sms * (2 if spec.batch_invariant else 1)  # then a piece stores a result for each of its segments
     rooms = (
-        Room(
-            decode_tiles, (_INVARIANT_DECODE_PIECES if spec.batch_invariant else _DECODE_PIECES) * gpu.sms * decode.rows
-        ),
-        Room(prefill_tiles, _PREFILL_PIECES * gpu.sms * prefill.rows if prefill_requests else 0),
+        Room(decode_tiles, _DECODE_PIECES * shares * decode.rows),
+        Room(prefill_tiles, _PREFILL_PIECES * shares * prefill.rows if prefill_requests else 0),
     )
     return Layout(spec, limits.max_requests, gpu.sms, decode_rows, *rooms)
 

@@ -3,10 +3,21 @@
 import triton
 import triton.language as tl
 
-from surefoot.attention.kernels.arguments import Extent, FinishConstants, Lse, Pool, Rows, Scoring, Work
+from surefoot.attention.kernels.arguments import (
+    Extent,
+    FinishConstants,
+    Lse,
+    Pool,
+    Rows,
+    Scoring,
+    Table,
+    Visibility,
+    Work,
+)
 from surefoot.attention.kernels.packing import Packed, store_result, unpack
 from surefoot.attention.kernels.paging import scale_of
 from surefoot.attention.kernels.partials import load_partials
+from surefoot.attention.kernels.segments import count_segments
 from surefoot.attention.kernels.softmax import (
     Softmax,
     empty_softmax,
@@ -16,6 +27,7 @@ from surefoot.attention.kernels.softmax import (
     log2_sum_of,
     normalised,
 )
+from surefoot.attention.kernels.tickets import reachable_stop
 from surefoot.attention.kernels.worklist import (
     DECODE,
     PREFILL,
@@ -26,18 +38,30 @@ from surefoot.attention.kernels.worklist import (
     load_tile,
     read,
     vector_of,
+    with_keys,
 )
 from surefoot.runtime.kernels.common import INF, admit_next_kernel, wait_for_previous_kernel
 
 
 @triton.jit
-def finish(v: Pool, out: Rows, lse: Lse, extent: Extent, work: Work, scoring: Scoring, C: FinishConstants) -> None:
+def finish(
+    v: Pool,
+    table: Table,
+    visibility: Visibility,
+    out: Rows,
+    lse: Lse,
+    extent: Extent,
+    work: Work,
+    scoring: Scoring,
+    C: FinishConstants,
+) -> None:
     """Folds each split's partial results into one softmax, always in the same order, and ends it as `attend` would.
 
     Grid: any; the programs take the work in turn. One with none leaves without waiting, to make room on its SM.
     """
     admit_next_kernel(C.PDL)
     decode, prefill = load_counts(work, DECODE), load_counts(work, PREFILL)
+    arguments = v, table, visibility, out, lse, extent, work, scoring
     for lane in range(2):
         # The lanes are dealt from opposite ends, so that a few splits in each are merged side by side.
         if lane == DECODE:
@@ -45,11 +69,11 @@ def finish(v: Pool, out: Rows, lse: Lse, extent: Extent, work: Work, scoring: Sc
         else:
             counts, turn = prefill, tl.num_programs(0) - 1 - tl.program_id(0)
         if counts.split_partials <= 4:
-            _merge_splits(v, out, lse, extent, work, scoring, lane, counts, turn, 4, C)
+            _merge_splits(arguments, lane, counts, turn, 4, C)
         elif counts.split_partials <= 8:
-            _merge_splits(v, out, lse, extent, work, scoring, lane, counts, turn, 8, C)
+            _merge_splits(arguments, lane, counts, turn, 8, C)
         else:
-            _merge_splits(v, out, lse, extent, work, scoring, lane, counts, turn, C.VECTORS, C)
+            _merge_splits(arguments, lane, counts, turn, C.VECTORS, C)
     _clear_padding(out, lse, extent, decode.tokens, C)
     if tl.program_id(0) == 0:
         wait_for_previous_kernel(C.PDL)
@@ -58,33 +82,25 @@ def finish(v: Pool, out: Rows, lse: Lse, extent: Extent, work: Work, scoring: Sc
 
 @triton.jit
 def _merge_splits(
-    v: Pool,
-    out: Rows,
-    lse: Lse,
-    extent: Extent,
-    work: Work,
-    scoring: Scoring,
-    lane: tl.tensor,
-    counts: Counts,
-    turn: tl.tensor,
-    AT_ONCE: tl.constexpr,
-    C: FinishConstants,
+    arguments: tl.tuple, lane: tl.tensor, counts: Counts, turn: tl.tensor, AT_ONCE: tl.constexpr, C: FinishConstants
 ) -> None:
     """A unit of work is ROWS rows of one split for one KV head, whose partial results are loaded AT_ONCE at a time."""
     ROWS: tl.constexpr = C.VECTORS // AT_ONCE
+    v, table, visibility, out, lse, extent, work, scoring = arguments
     units = counts.splits * extent.heads * tl.cdiv(counts.split_rows, ROWS)
     for unit in range(turn, units, tl.num_programs(0)):
         kv_head, record = unit % extent.heads, read(work.splits + entry(lane, unit // extent.heads % counts.splits))
         tile, pieces = load_tile(work, record), load_pieces(work, record)
         row = tile.row_start + unit // (extent.heads * counts.splits) * ROWS + tl.arange(0, ROWS)
         rows = unpack(row, tile, kv_head, extent, C)
+        stored = pieces.partials
+        if C.INVARIANT:  # no worker visits a segment past the end of the table
+            stored = count_segments(with_keys(tile, tile.key_start, reachable_stop(tile, table)), visibility)
         wait_for_previous_kernel(C.PDL)
 
         state, scale, vectors = empty_softmax(ROWS, C.DIMS), scale_of(v), vector_of(tile, pieces, kv_head, row)
-        for first in range(0, pieces.partials, AT_ONCE):
-            state = _fold_stored(
-                state, work, vectors + first, tl.where(rows.live, pieces.partials - first, 0), AT_ONCE, C
-            )
+        for first in range(0, stored, AT_ONCE):
+            state = _fold_stored(state, work, vectors + first, tl.where(rows.live, stored - first, 0), AT_ONCE, C)
         state = fold_sinks(state, scoring, rows)
         store_result(out, lse, rows, normalised(state, scale), log2_sum_of(state), C)
 

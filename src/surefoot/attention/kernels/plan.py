@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from surefoot.attention.kernels.arguments import CLASSES, LONGEST, PlanConstants, Recipe, Requests, Visibility, Work
-from surefoot.attention.kernels.segments import count_segments, pieces_origin, segment_length
+from surefoot.attention.kernels.segments import count_segments, pieces_origin, segment_index, segment_length
 from surefoot.attention.kernels.splitting import Census, choose_limit, partials_of, piece_length
 from surefoot.attention.kernels.worklist import (
     DECODE,
@@ -53,10 +53,15 @@ def plan(
     if tiles > 0:
         census = _write_tiles(batch, visibility, work, lane, recipe, tiles, one_each, C)
         tl.debug_barrier()
-        limit = choose_limit(recipe, batch.heads, census, C)
+        room = Span(recipe.first_vector, recipe.vectors)
+        if C.INVARIANT:
+            room = _share_room(batch, visibility, lane, decode.vectors, prefill.vectors, C.BLOCK)
+        limit = choose_limit(recipe, batch.heads, room.length, census, C)
         _classify(recipe, census, limit, C.BLOCK)
         tl.debug_barrier()
-        items, splits, split_rows, split_partials = _write_items(work, lane, recipe, batch.heads, census, limit, C)
+        items, splits, split_rows, split_partials = _write_items(
+            work, lane, recipe, batch.heads, room.start, census, limit, C
+        )
         counts = Counts(items, splits, split_rows, split_partials, tokens)
     store_counts(work, lane, counts)
     tl.debug_barrier()
@@ -128,6 +133,28 @@ def _write_tiles(
 
 
 @triton.jit
+def _share_room(
+    batch: Requests, visibility: Visibility, lane: tl.tensor, decode: tl.tensor, prefill: tl.tensor, BLOCK: tl.constexpr
+) -> Span:
+    """The lane's vectors: its own, and those that the other could not use if it stored every segment."""
+    total = decode + prefill
+    decode_needs, prefill_needs = tl.zeros([BLOCK], tl.int64), tl.zeros([BLOCK], tl.int64)
+    for first in range(0, batch.requests, BLOCK):
+        request = first + tl.arange(0, BLOCK)
+        queries = _queries(batch, request, request < batch.requests).length
+        keys = _clamp(tl.load(batch.seq_lens + request, mask=request < batch.requests, other=0), 1, _LONGEST)
+        oldest = tl.maximum(keys - queries + 1 - visibility.window, 0)
+        segments = segment_index(keys - 1, visibility) - segment_index(oldest, visibility) + 1
+        needs = tl.where(segments > 1, segments.to(tl.int64) * queries * batch.group * batch.heads, 0)
+        is_decode = queries * batch.group <= batch.decode_rows
+        decode_needs += tl.where(is_decode, needs, 0)
+        prefill_needs += tl.where(is_decode, 0, needs)
+    border = tl.minimum(tl.sum(decode_needs), tl.maximum(decode, total - tl.sum(prefill_needs)))
+    border = _clamp(border, 0, total).to(tl.int32)
+    return Span(tl.where(lane == DECODE, 0, border), tl.where(lane == DECODE, border, total - border))
+
+
+@triton.jit
 def _classify(recipe: Recipe, census: Census, limit: tl.tensor, BLOCK: tl.constexpr) -> None:
     """Begins a counting sort of the items by length: gives each tile's pieces their place within their class."""
     for first in range(0, census.tiles, BLOCK):
@@ -143,6 +170,7 @@ def _write_items(
     lane: tl.tensor,
     recipe: Recipe,
     heads: tl.tensor,
+    next_vector: tl.tensor,
     census: Census,
     limit: tl.tensor,
     C: PlanConstants,
@@ -151,8 +179,7 @@ def _write_items(
     BLOCK: tl.constexpr = C.BLOCK
     sizes = read(recipe.class_sizes + tl.arange(0, _CLASSES))
     class_starts = tl.cumsum(sizes, 0) - sizes
-    splits, split_rows, next_vector = tl.zeros([], tl.int32), tl.zeros([], tl.int32), recipe.first_vector
-    split_partials = tl.zeros([BLOCK], tl.int32)
+    splits, split_rows, split_partials = tl.zeros([], tl.int32), tl.zeros([], tl.int32), tl.zeros([BLOCK], tl.int32)
     for first in range(0, census.tiles, BLOCK):
         index = first + tl.arange(0, BLOCK)
         live, record = index < census.tiles, entry(lane, index)

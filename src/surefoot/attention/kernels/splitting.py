@@ -24,7 +24,7 @@ class Census(NamedTuple):
 
 
 @triton.jit
-def choose_limit(recipe: Recipe, heads: tl.tensor, census: Census, C: PlanConstants) -> tl.tensor:
+def choose_limit(recipe: Recipe, heads: tl.tensor, room: tl.tensor, census: Census, C: PlanConstants) -> tl.tensor:
     """The most blocks in a piece: of a few candidates, the one under which the lane is estimated to end first."""
     limit = census.longest
     shares = census.longest * recipe.workers.to(tl.float32) / (census.blocks * heads)  # in the longest tile
@@ -34,7 +34,7 @@ def choose_limit(recipe: Recipe, heads: tl.tensor, census: Census, C: PlanConsta
         by_shares = tl.where(candidate > 0, shares * tl.exp2((candidate - 3) * 0.5), 0)
         cuts = tl.maximum(candidate + 1, (by_shares + 1e-3).to(tl.int32))
         limits = piece_length(census.longest, cuts, census)
-        times = _estimate(recipe, heads, census, limits, C)
+        times = _estimate(recipe, heads, room, census, limits, C)
         limit = tl.max(tl.where(times == tl.min(times), limits, 1))
     return limit
 
@@ -51,7 +51,9 @@ def partials_of(recipe: Recipe, index: tl.tensor, pieces: tl.tensor, C: PlanCons
 
 
 @triton.jit
-def _estimate(recipe: Recipe, heads: tl.tensor, census: Census, limits: tl.tensor, C: PlanConstants) -> tl.tensor:
+def _estimate(
+    recipe: Recipe, heads: tl.tensor, room: tl.tensor, census: Census, limits: tl.tensor, C: PlanConstants
+) -> tl.tensor:
     """The long items run in waves, and the short ones fill the gaps. Infinite if the partial results would not fit."""
     items = tl.zeros([_CANDIDATES, _BLOCK], tl.float32)
     vectors, long_items, long_blocks = items, items, items
@@ -79,4 +81,4 @@ def _estimate(recipe: Recipe, heads: tl.tensor, census: Census, limits: tl.tenso
     alone = recipe.saturation * (limits + recipe.item_cost)
     merging = tl.where(limits < census.longest, recipe.merge_cost * (1 + census.longest / limits / 64), 0)
     time = tl.maximum(tl.maximum(evenly, in_waves), alone) + recipe.jitter * limits + merging
-    return tl.where(tl.sum(vectors, 1) * heads <= recipe.vectors, time, INF)
+    return tl.where(tl.sum(vectors, 1) * heads <= room, time, INF)

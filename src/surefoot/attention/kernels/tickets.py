@@ -79,6 +79,12 @@ def _claim(work: Work, queues: Queues, lane: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def reachable_stop(tile: Tile, table: Table) -> tl.tensor:
+    """Keys that the request's row of the table cannot address are left out."""
+    return tl.minimum(tile.key_stop, tl.where(tile.request < table.requests, table.capacity - tile.kv_start, 0))
+
+
+@triton.jit
 def load_item(
     work: Work, ticket: tl.tensor, table: Table, visibility: Visibility, extent: Extent, C: AttendConstants
 ) -> Item:
@@ -99,9 +105,7 @@ def load_item(
     else:
         origin = whole.key_start + piece * pieces.keys
         key_start, partial = origin, piece
-    # Keys that the request's row of the table cannot address are left out.
-    reachable = (whole.request < table.requests) & (row_start < row_stop)
-    key_stop = tl.minimum(whole.key_stop, tl.where(reachable, table.capacity - whole.kv_start, 0))
+    key_stop = tl.where(row_start < row_stop, reachable_stop(whole, table), 0)
     key_stop = tl.maximum(origin + tl.minimum(key_stop - origin, pieces.keys), key_start)
 
     tile = with_keys(with_rows(whole, row_start, row_stop), key_start, key_stop)
