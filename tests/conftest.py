@@ -13,6 +13,8 @@ from surefoot.runtime import loader
 from surefoot.sampling import backends
 from tests.support import HAS_GPU
 
+collect_ignore = [] if importlib.util.find_spec("vllm") else ["vllm"]  # `make test-vllm` installs it
+
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )

@@ -100,14 +100,26 @@ WORKSPACE_BYTES: Setting[int | None] = Setting(
 BUNDLE: Setting[tuple[Path, ...]] = Setting("SUREFOOT_BUNDLE", _paths, (), fallback="FLASHINFER_CUBIN_DIR")
 #: Off: a kernel that is in no bundle and not in the cache is an error.
 COMPILE = Setting("SUREFOOT_COMPILE", _switch, True)
-#: On: a kernel under `autotune` is tuned where it has no stored result. Surefoot's own kernels have no tuner.
+#: On: a server's objects, and kernels under `autotune`, are tuned where they have no stored result.
 AUTOTUNE = Setting("SUREFOOT_AUTOTUNE", _switch, False)
 #: The only folder that the library writes to.
 CACHE_DIR = Setting("SUREFOOT_CACHE_DIR", _path, _path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "surefoot")
 #: On: wait for the GPU and validate the values in device tensors.
 CHECK = Setting("SUREFOOT_CHECK", _switch, False)
+#: Off: under vLLM, its own sampler draws the tokens.
+VLLM_SAMPLER = Setting("SUREFOOT_VLLM_SAMPLER", _switch, True)
 
-ALL: tuple[Setting[Any], ...] = (ATTENTION, SAMPLER, WORKSPACE_BYTES, BUNDLE, COMPILE, AUTOTUNE, CACHE_DIR, CHECK)
+ALL: tuple[Setting[Any], ...] = (
+    ATTENTION,
+    SAMPLER,
+    WORKSPACE_BYTES,
+    BUNDLE,
+    COMPILE,
+    AUTOTUNE,
+    CACHE_DIR,
+    CHECK,
+    VLLM_SAMPLER,
+)
 
 
 def validate() -> None:

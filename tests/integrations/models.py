@@ -31,10 +31,14 @@ _FEATURES = {
 FAMILIES = list(_FEATURES)
 
 
+def miniature_config(family, **overrides):
+    return transformers.AutoConfig.for_model(family, **(_SHAPE | _FEATURES.get(family, {}) | overrides))
+
+
 def miniature_pair(family, auto=transformers.AutoModelForCausalLM, **overrides):
     """The same weights with Transformers' own attention, and with Surefoot's."""
     register()
-    config = transformers.AutoConfig.for_model(family, **(_SHAPE | _FEATURES.get(family, {}) | overrides))
+    config = miniature_config(family, **overrides)
     stock, ours = (
         auto.from_config(copy.deepcopy(config), attn_implementation=name, experts_implementation="eager")
         for name in ("eager", "surefoot")

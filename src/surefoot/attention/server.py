@@ -78,6 +78,10 @@ class PagedAttention:
             self._engine.plan(self._workspace, batch)
         self._batch = batch
 
+    def _use_pages_of(self, batch: Batch) -> None:
+        """For a batch with the planned one's lengths and another block table. The plan does not depend on that."""
+        self._batch = batch
+
     def __call__(
         self,
         q: torch.Tensor,

@@ -110,7 +110,7 @@ class TritonBackend:
         """The programs for each row. Any that a row does not need leave at once, but still take time to start."""
         if type(top_k) is not int:  # most rows that have a k have a small one
             room = self._resident
-        elif top_k > args.SMALL_K or (not top_k and (type(top_p) is not float or top_p < 1)):
+        elif top_k > args.SMALL_K if 0 < top_k < self._vocab else type(top_p) is not float or top_p < 1:
             room = 2 * self._resident  # a second wave costs less than a pass by one SM
         else:
             return 1

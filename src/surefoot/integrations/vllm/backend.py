@@ -1,0 +1,101 @@
+"""What vLLM may ask of the backend, and the metadata that it passes to each step."""
+
+from typing import Any, ClassVar
+
+import torch
+from vllm.logger import init_logger
+from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, AttentionMetadataBuilder
+
+from surefoot.attention.batch import Batch
+from surefoot.attention.spec import MAX_HEAD_DIM
+from surefoot.errors import InputError
+from surefoot.integrations.vllm import sampler
+from surefoot.integrations.vllm.layer import CACHE_DTYPES, PAGE_SIZE, SurefootImpl
+from surefoot.integrations.vllm.steps import Metadata, planners_of
+from surefoot.runtime.loader import stats
+
+_logger = init_logger("vllm.surefoot")  # under vLLM's, whose handler and level it takes
+
+
+class SurefootBackend(AttentionBackend):
+    """The base class refuses what is not claimed here, by name: MLA, encoders, image masks, context parallelism."""
+
+    supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float16, torch.bfloat16, torch.float32]
+    supported_kv_cache_dtypes: ClassVar[list[str]] = list(CACHE_DTYPES)
+    forward_includes_kv_cache_update = False
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls() -> type[SurefootImpl]:
+        return SurefootImpl
+
+    @staticmethod
+    def get_builder_cls() -> type["SurefootBuilder"]:
+        return SurefootBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: object = None) -> list[int]:
+        """vLLM cuts larger blocks into these, so the kernels are known when the model is built, and suit any bundle."""
+        return [PAGE_SIZE]
+
+    @classmethod
+    def get_supported_head_sizes(cls) -> list[int]:
+        return list(range(8, MAX_HEAD_DIM + 1, 8))
+
+    @classmethod
+    def supports_compute_capability(cls, capability: Any) -> bool:
+        return bool(capability.major >= 8)
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
+
+class SurefootBuilder(AttentionMetadataBuilder):
+    """It launches nothing. The plan is made in the forward pass, where a CUDA graph can hold it."""
+
+    supports_draft_decode_metadata_update = True
+
+    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        _log_start_up(vllm_config)
+
+    @classmethod
+    def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> Any:
+        waits = any(planner.attention.backend == "torch" for planner in planners_of(vllm_config))
+        return AttentionCGSupport.NEVER if waits else AttentionCGSupport.ALWAYS
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Metadata:
+        step = common_attn_metadata
+        if step.causal is not True:
+            raise InputError("vLLM asked for attention that is not causal. Use another --attention-backend.")
+        table = step.block_table_tensor[: step.seq_lens.shape[0]]
+        return Metadata(Batch(step.query_start_loc, step.seq_lens, table, max_query_len=step.max_query_len))
+
+    def update_draft_decode_metadata(self, metadata: Metadata) -> None:
+        metadata.revision += 1
+
+
+def _log_start_up(vllm_config: Any) -> None:
+    """By the time vLLM makes a builder, the model and the sampler exist. It drops the repeats."""
+    attentions = [planner.attention for planner in planners_of(vllm_config)]
+    backends = dict.fromkeys(each.backend + " (batch-invariant)" * each.spec.batch_invariant for each in attentions)
+    _logger.info_once(
+        "Surefoot: attention %s, sampler %s, workspace %.1f MiB, %d kernels loaded, %d compiled",
+        " and ".join(backends),
+        sampler.in_use["sampler"],
+        sum(each.workspace_bytes for each in attentions) / 2**20,
+        stats()["loaded"],
+        stats()["compiled"],
+    )

@@ -1,0 +1,7 @@
+"""vLLM's CPU worker looks up a few compiled names. With custom operators off it calls only the first."""
+
+import torch
+from vllm.v1.worker.cpu_worker import CPUWorker as Worker  # noqa: F401
+
+for name in ("init_cpu_memory_env", "silu_and_mul", "gelu_new", "gelu_tanh_and_mul", "gelu_and_mul", "gelu_fast"):
+    setattr(torch.ops._C, name, lambda *arguments: None)

@@ -1,0 +1,87 @@
+"""Runs vLLM in a process of its own, on the GPU if there is one. As a program, it is that process."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+CPU_HOST = str(Path(__file__).with_name("cpu_host"))
+#: Steps of 32 tokens, so that any longer prompt is prefilled in chunks.
+ARGUMENTS = {
+    "attention_backend": "CUSTOM",
+    "dtype": "float32",
+    "max_model_len": 256,
+    "max_num_seqs": 8,
+    "max_num_batched_tokens": 32,
+    "block_size": 16,
+    "kv_cache_memory_bytes": 64 << 20,
+    "kernel_config": {"enable_jit_warmup": False},
+}
+if HAS_GPU:
+    ARGUMENTS["gpu_memory_utilization"] = 0.03
+    ARGUMENTS["compilation_config"] = {"mode": 0, "custom_ops": ["none"], "cudagraph_mode": "FULL"}
+else:
+    ARGUMENTS["enforce_eager"] = True
+
+
+class Run(NamedTuple):
+    rounds: list  # for each call of generate, a dict for each request
+    log: str
+
+
+def environment(**changes):
+    loopback = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    values = os.environ | loopback | {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+    values.pop("PYTHONDONTWRITEBYTECODE", None)  # each process would spend half a minute more on imports
+    if not HAS_GPU:
+        path = os.pathsep.join(filter(None, [CPU_HOST, values.get("PYTHONPATH")]))
+        values |= {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    return values | changes
+
+
+def start(model, rounds, env=None, **arguments):
+    """Each round is a list of (prompt's token ids, SamplingParams' arguments)."""
+    job = json.dumps({"arguments": {"model": str(model)} | ARGUMENTS | arguments, "rounds": rounds})
+    env = environment(**{"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | (env or {}))
+    command = [sys.executable, "-P", __file__]
+    # Not a pipe, whose reader would also wait for any process that vLLM leaves behind.
+    with tempfile.NamedTemporaryFile("w+", prefix="vllm-", suffix=".log") as log:
+        process = subprocess.run(command, input=job, env=env, text=True, timeout=900, stdout=log, stderr=log)
+        process.stdout = Path(log.name).read_text()
+    return process
+
+
+def run(model, rounds, env=None, **arguments):
+    process = start(model, rounds, env, **arguments)
+    log, _, rest = process.stdout.partition("\nRESULTS ")
+    assert rest, log[-6000:]
+    return Run(json.loads(rest.splitlines()[0]), log)
+
+
+def _report(request):
+    (completion,) = request.outputs
+    steps = [{token: entry.logprob for token, entry in step.items()} for step in completion.logprobs or []]
+    return {"tokens": list(completion.token_ids), "logprobs": steps, "cached": request.num_cached_tokens}
+
+
+if __name__ == "__main__":
+    import vllm
+
+    job = json.load(sys.stdin)
+    engine, results = vllm.LLM(skip_tokenizer_init=True, **job["arguments"]), []
+    for requests in job["rounds"]:
+        prompts = [{"prompt_token_ids": prompt} for prompt, _ in requests]
+        for _, options in requests:  # JSON's keys are strings
+            options["logit_bias"] = {int(token): bias for token, bias in options.get("logit_bias", {}).items()} or None
+        options = [vllm.SamplingParams(detokenize=False, ignore_eos=True, **options) for _, options in requests]
+        results.append([_report(request) for request in engine.generate(prompts, options, use_tqdm=False)])
+    if "speculative_config" in job["arguments"]:
+        counts = {metric.name: getattr(metric, "value", None) for metric in engine.get_metrics()}
+        print("DRAFTS", *(counts[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("draft", "accepted")))
+    print("\nRESULTS", json.dumps(results), flush=True)
