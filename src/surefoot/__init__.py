@@ -1,6 +1,7 @@
 """GPU kernels for LLM serving: paged attention and token sampling.
 
-The names below and ``surefoot.integrations.transformers.register`` are the public interface. All else is private.
+The public interface is the names below, ``surefoot.integrations.transformers.register``, and ``__all__`` of the modules
+in ``surefoot.compat``. All else is private.
 """
 
 import importlib

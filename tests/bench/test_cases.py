@@ -22,7 +22,7 @@ def test_the_standard_cases_and_their_work():
 
 
 @pytest.mark.parametrize("window", [None, 24])
-@pytest.mark.parametrize("name", ["surefoot", "pytorch"])
+@pytest.mark.parametrize("name", ["surefoot", "surefoot-as-flashinfer", "surefoot-as-flash-attn", "pytorch"])
 def test_the_attention_check_passes_a_right_result_and_fails_a_wrong_one(name, window):
     workload = workloads.AttentionWorkload("small", "", (4, 2, 64), ((2, 1, 70), (2, 20, 20), (1, 30, 90)), window)
     case = AttentionCase(workload, DEVICE, layers=2)

@@ -142,7 +142,6 @@ def test_pythia_from_a_bundle_agrees_with_vllm_s_own_backend_in_full_graphs(tmp_
 
     stock = transformers.AutoModelForCausalLM.from_pretrained(PYTHIA, dtype=torch.float32)
     our_error, their_error = (largest_error(stock, encoded(PYTHIA), results) for results in (ours, theirs))
-    print(f"logprobs are off by {our_error:.3f} and {their_error:.3f}")
     assert our_error < 2 * their_error
     for found, expected in zip(ours, theirs, strict=True):
         for own, other, step in zip(found["tokens"], expected["tokens"], expected["logprobs"], strict=True):

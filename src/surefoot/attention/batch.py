@@ -36,6 +36,12 @@ class Batch:
             checks.integer("max_query_len", self.max_query_len, 0, 2**63 - 1)
 
 
+def as_int32(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if tensor.dtype == torch.int64:  # a value past 32 bits must stay out of range, not wrap into it
+        tensor = tensor.clamp(-(2**31), 2**31 - 1)
+    return tensor.to(device, torch.int32).contiguous()
+
+
 def tensors_of(batch: Batch) -> dict[str, torch.Tensor]:
     named = {"cu_seqlens_q": batch.cu_seqlens_q, "seq_lens": batch.seq_lens, "block_table": batch.block_table}
     return named if batch.kv_starts is None else {**named, "kv_starts": batch.kv_starts}

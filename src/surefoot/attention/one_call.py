@@ -7,7 +7,7 @@ from torch import Tensor
 
 from surefoot import checks
 from surefoot.attention.backend import Call
-from surefoot.attention.batch import Batch
+from surefoot.attention.batch import Batch, as_int32
 from surefoot.attention.cache import KVCache
 from surefoot.attention.engine import choose_backend, engine_for
 from surefoot.attention.kernels.arguments import LONGEST
@@ -27,6 +27,7 @@ def paged_attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
+    batch_invariant: bool = False,
     return_lse: bool = False,
     backend: str = "auto",
 ) -> Any:
@@ -44,14 +45,15 @@ def paged_attention(
     device = cache.k.device
     checks.tensor("q", q, ("tokens", "q_heads", cache.k.shape[3]), checks.FLOATS, device)
     checks.switch("causal", causal)
+    checks.switch("batch_invariant", batch_invariant)
     out, lse = (_operator if torch.compiler.is_compiling() else _attend)(
         q.detach(),
         *cache._keys,
         *cache._values,
-        _as_int32(batch.cu_seqlens_q, device),
-        _as_int32(batch.seq_lens, device),
-        _as_int32(batch.block_table, device),
-        None if batch.kv_starts is None else _as_int32(batch.kv_starts, device),
+        as_int32(batch.cu_seqlens_q, device),
+        as_int32(batch.seq_lens, device),
+        as_int32(batch.block_table, device),
+        None if batch.kv_starts is None else as_int32(batch.kv_starts, device),
         batch.max_query_len,
         q.shape[2] ** -0.5 if scale is None else checks.number("scale", scale),
         causal,
@@ -59,16 +61,11 @@ def paged_attention(
         None if softcap is None else checks.number("softcap", softcap, least=0),
         _per_head("sinks", sinks, q),
         _per_head("alibi_slopes", alibi_slopes, q),
+        batch_invariant,
         bool(return_lse),
         backend,
     )
     return (out, lse) if return_lse else out
-
-
-def _as_int32(tensor: Tensor, device: torch.device) -> Tensor:
-    if tensor.dtype == torch.int64:  # a value past 32 bits must stay out of range, not wrap into it
-        tensor = tensor.clamp(-(2**31), 2**31 - 1)
-    return tensor.to(device, torch.int32).contiguous()
 
 
 def _per_head(name: str, values: Tensor | None, q: Tensor) -> Tensor | None:
@@ -97,6 +94,7 @@ def _attend(
     softcap: float | None,
     sinks: Tensor | None,
     slopes: Tensor | None,
+    batch_invariant: bool,
     return_lse: bool,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
@@ -112,6 +110,7 @@ def _attend(
         softcap=softcap,
         sinks=sinks is not None,
         alibi=slopes is not None,
+        batch_invariant=batch_invariant,
     )
     # Rounded up, so that a few engines serve batches of every size.
     requests, tokens = next_power_of_2(seq_lens.shape[0]), next_power_of_2(q.shape[0])

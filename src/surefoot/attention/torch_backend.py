@@ -41,14 +41,15 @@ class TorchBackend:
         edges = batch.cu_seqlens_q.clamp(0, tokens).tolist()
         lengths = batch.seq_lens.clamp(min=0).tolist()
         kv_starts = [0] * len(lengths) if batch.kv_starts is None else batch.kv_starts.clamp(min=0).tolist()
-        table = batch.block_table.clamp(0, max(pages - 1, 0))
 
         for request, (length, kv_start) in enumerate(zip(lengths, kv_starts, strict=True)):
             rows = range(edges[request], edges[request + 1])
             positions = range(length - len(rows), length)
             keys = self._visible(positions, range(min(length, capacity - kv_start)))
             slots = range(kv_start + keys.start, kv_start + keys.stop)
-            k, v = (_gather(pool.stored, table[request], slots).to(call.q.dtype) for pool in (call.k, call.v))
+            k, v = (
+                _gather(pool.stored, batch.block_table[request], slots).to(call.q.dtype) for pool in (call.k, call.v)
+            )
             step = max(16, _SCORES_AT_ONCE // (self._spec.q_heads * max(len(keys), 1)))
             if self._spec.batch_invariant:  # PyTorch chooses its order of summation by shapes, strides and alignment
                 step = 1
@@ -116,7 +117,8 @@ def _gather(pool: torch.Tensor, pages: torch.Tensor, slots: range) -> torch.Tens
         return pool.new_empty(pool.shape[2], 0, pool.shape[3])
     page_size = pool.shape[1]
     first, last = slots[0] // page_size, slots[-1] // page_size
-    held = pool[int(pages[first])] if first == last else pool[pages[first : last + 1]].flatten(0, 1)
+    pages = pages[first : last + 1].clamp(0, len(pool) - 1)
+    held = pool[int(pages)] if first == last else pool[pages].flatten(0, 1)
     return held[slots.start % page_size :][: len(slots)].transpose(0, 1)
 
 

@@ -112,6 +112,14 @@ def ceiling_of(limits: Limits) -> Ceiling:
     return Ceiling(settings.WORKSPACE_BYTES.get(), source) if source else NO_CEILING
 
 
+def for_short_queries(spec: AttentionSpec, limits: Limits, device: DeviceLike, query_len: int) -> Limits:
+    """With a ceiling that leaves out prefill's room, if no request of up to this many queries is a prefill."""
+    layout = lay_out(spec, limits, find_gpu(device), ceiling_of(limits))
+    if query_len * spec.group > layout.decode_rows or spec.batch_invariant:  # whose decodes borrow that room
+        return limits
+    return replace(limits, max_workspace_bytes=_with_vectors(layout, layout.decode.vectors).size)
+
+
 def lay_out(spec: AttentionSpec, limits: Limits, gpu: Gpu, ceiling: Ceiling = NO_CEILING) -> Layout:
     """The layout with the most room for splits that fits under the ceiling."""
     if limits.max_tokens * spec.q_heads > _MOST_ROWS:

@@ -6,6 +6,7 @@ A builder returns None for a case that its kernel does not cover.
 import functools
 from collections.abc import Callable
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,8 @@ from surefoot.attention.cache import KVCache
 from surefoot.attention.server import PagedAttention
 from surefoot.attention.spec import AttentionSpec, Limits
 from surefoot.bench.attention_case import AttentionCase, Layer
+from surefoot.compat import flash_attn
+from surefoot.compat import flashinfer as as_flashinfer
 
 _FLASHINFER_WORKSPACE_BYTES = 394 << 20  # vLLM's default
 
@@ -42,6 +45,26 @@ def surefoot_planned(case: AttentionCase, batch_invariant: bool = False) -> tupl
     batch = Batch(case.cu_seqlens_q, case.seq_lens, case.block_table, max_query_len=case.max_query_len)
     attention.plan(batch)
     return attention, batch
+
+
+def surefoot_as_flash_attn(case: AttentionCase) -> Layer | None:
+    """Unlike the others, it plans inside the timed call: its interface has no other place."""
+    if _is_fp8(case):
+        return None
+    options: Any = {"block_table": case.block_table, "causal": True, "window_size": _window_pair(case)}
+    if case.max_query_len == 1:
+        options["cache_seqlens"], q = case.seq_lens, case.q[:, None]
+        return lambda layer: flash_attn.flash_attn_with_kvcache(q, case.k[layer], case.v[layer], **options)[:, 0]
+    keys = case.pages.new_tensor([0, *accumulate(total for _, total in case.lengths)])
+    batch = case.cu_seqlens_q, keys, case.max_query_len, case.max_seq_len
+    return lambda layer: flash_attn.flash_attn_varlen_func(case.q, case.k[layer], case.v[layer], *batch, **options)
+
+
+def surefoot_as_flashinfer(case: AttentionCase) -> Layer:
+    workspace = case.q.new_empty(0)
+    if case.max_query_len > 1:
+        return _through_wrapper(case, as_flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace), case.cu_seqlens_q)
+    return _through_wrapper(case, as_flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace))
 
 
 def pytorch(case: AttentionCase) -> Layer:
@@ -146,21 +169,8 @@ def flashinfer_paged(case: AttentionCase, backend: str) -> Layer | None:
 
     if backend == "fa3" and (case.max_query_len < 16 or _is_fp8(case)):
         return None
-    page_size = case.workload.page_size
     wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(_flashinfer_workspace(case), "NHD", backend=backend)
-    wrapper.plan(
-        case.cu_seqlens_q,
-        _page_edges(case),
-        case.pages,
-        (case.seq_lens - 1) % page_size + 1,
-        *case.workload.heads,
-        page_size,
-        causal=case.max_query_len > 1,
-        window_left=_window_pair(case)[0],
-        q_data_type=case.q.dtype,
-        kv_data_type=case.workload.kv_dtype,
-    )
-    return _into_out(case, lambda k, v: wrapper.run(case.q, (k, v), out=case.out))
+    return _through_wrapper(case, wrapper, case.cu_seqlens_q)
 
 
 def flashinfer_persistent(case: AttentionCase) -> Layer | None:
@@ -187,6 +197,8 @@ def flashinfer_xqa(case: AttentionCase) -> Layer | None:
 CONTENDERS: dict[str, Callable[[AttentionCase], Layer | None]] = {
     "surefoot": surefoot,
     "surefoot-invariant": functools.partial(surefoot, batch_invariant=True),
+    "surefoot-as-flashinfer": surefoot_as_flashinfer,
+    "surefoot-as-flash-attn": surefoot_as_flash_attn,
     "fa3": flash_attention_3,
     "fa3-one-split": functools.partial(flash_attention_3, splits=1),
     "vllm-triton": vllm_triton,
@@ -196,6 +208,24 @@ CONTENDERS: dict[str, Callable[[AttentionCase], Layer | None]] = {
     "flashinfer-xqa": flashinfer_xqa,
     "pytorch": pytorch,
 }
+
+
+def _through_wrapper(case: AttentionCase, wrapper: Any, *qo_indptr: Tensor) -> Layer:
+    """For FlashInfer's paged wrappers. The decode one takes no ``qo_indptr``."""
+    page_size = case.workload.page_size
+    wrapper.plan(
+        *qo_indptr,
+        _page_edges(case),
+        case.pages,
+        (case.seq_lens - 1) % page_size + 1,
+        *case.workload.heads,
+        page_size,
+        window_left=_window_pair(case)[0],
+        q_data_type=case.q.dtype,
+        kv_data_type=case.workload.kv_dtype,
+        **({"causal": True} if case.max_query_len > 1 else {}),
+    )
+    return _into_out(case, lambda k, v: wrapper.run(case.q, (k, v), out=case.out))
 
 
 def _into_out(case: AttentionCase, attend: Callable[[Tensor, Tensor], object]) -> Layer:

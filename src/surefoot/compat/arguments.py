@@ -1,0 +1,52 @@
+"""What both libraries' calls share: refusing an argument by name, and index tensors."""
+
+import torch
+from torch import Tensor
+
+from surefoot import checks
+from surefoot.attention.batch import as_int32
+from surefoot.errors import InputError
+
+_INDEX_TYPES = (*checks.INTEGERS, torch.uint32)
+
+
+def refuse(**arguments: object) -> None:
+    """Each must be off: None, False or 0."""
+    for name, value in arguments.items():
+        if value is not None and not (isinstance(value, int | float) and not value):
+            raise InputError(f"{name} is given, and Surefoot does not support it. Leave it out.")
+
+
+def refuse_gradients(**tensors: object) -> None:
+    for name, tensor in tensors.items():
+        if isinstance(tensor, Tensor) and tensor.requires_grad and torch.is_grad_enabled():
+            raise InputError(
+                f"{name} requires grad, and Surefoot computes no gradients. Call it under torch.no_grad()."
+            )
+
+
+def indices(name: str, value: Tensor, shape: tuple[int | str, ...], device: torch.device) -> Tensor:
+    """As the kernels take them. Both libraries also accept some from the CPU."""
+    checks.tensor(name, value, shape, _INDEX_TYPES)
+    return as_int32(value, device)
+
+
+def edges(name: str, value: Tensor, device: torch.device) -> Tensor:
+    """Request r has entries ``value[r]:value[r + 1]`` of something."""
+    value = indices(name, value, ("requests + 1",), device)
+    if not len(value):
+        raise InputError(f"{name} is empty; it must have one more entry than there are requests.")
+    return value
+
+
+def look_up(table: Tensor, places: Tensor, is_wanted: Tensor) -> Tensor:
+    """``table[places]`` as int64, with -1 where it is not wanted or there is no such place."""
+    if not len(table):
+        return torch.full_like(places, -1, dtype=torch.int64)
+    inside = places.long().clamp(0, len(table) - 1)
+    return table[inside].long().where(is_wanted & (inside == places), -1)
+
+
+def slots_of(pages: Tensor, positions: Tensor, page_size: int) -> Tensor:
+    """For `KVCache.append`. A page of -1 skips its token."""
+    return (pages * page_size + positions % page_size).where(pages >= 0, -1)
