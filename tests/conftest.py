@@ -21,6 +21,16 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cases", type=int, help="How many cases each fuzzer in tests/reliability tries.")
+
+
+@pytest.fixture(scope="session")
+def cases(request):
+    """None unless the option is given."""
+    return request.config.getoption("--cases")
+
+
 def pytest_configure(config):
     cache = os.environ.get("SUREFOOT_CACHE_DIR") or str(config.rootpath / ".pytest_cache" / "kernels")
     for name in list(os.environ):
