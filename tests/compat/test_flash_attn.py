@@ -120,7 +120,8 @@ def test_what_is_not_supported_is_named():
         "alibi_slopes": lambda: flash_attn_func(q, k, v, alibi_slopes=SLOPES.expand(2, 4)),
         "rotary_cos": lambda: flash_attn_with_kvcache(q, k, v, rotary_cos=q, rotary_sin=q),
         "cache_seqlens go together": lambda: flash_attn_with_kvcache(q, k, v, k, v),
-        "batch of 2, and the keys have 1": lambda: flash_attn_func(q, k[:1], v[:1]),
+        "batch of 2, and the keys have 1": lambda: flash_attn_with_kvcache(q, k[:1], v[:1]),
+        "k has shape": lambda: flash_attn_func(q[:1], k, v),
     }
     for named, call in refused.items():
         with pytest.raises(sf.InputError, match=named):

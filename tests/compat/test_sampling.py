@@ -123,6 +123,7 @@ def test_what_is_not_supported_is_named():
         "probs contains NaN": lambda: flashinfer.sampling_from_probs(probs * math.nan, check_nan=True),
         "offset is given": lambda: flashinfer.sampling_from_probs(probs, offset=3),
         "batch_invariant": lambda: flashinfer.sampling_from_probs(probs, batch_invariant=True),
+        "temperature": lambda: flashinfer.sampling_from_logits(probs, temperature=0, batch_invariant=False),
         "probs requires grad": lambda: flashinfer.top_p_renorm_probs(probs.clone().requires_grad_(), 0.5),
         "top_k has shape": lambda: flashinfer.top_k_sampling_from_probs(probs, ints([1] * 3), ints([0] * 3)),
     }

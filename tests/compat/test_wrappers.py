@@ -68,6 +68,30 @@ def test_scoring_in_plan_in_forward_and_in_the_single_calls(scoring):
     step.assert_matches(out[None], lse[None], **ours)
 
 
+def test_a_softcap_given_to_run_lasts_one_call():
+    step, attention = Step(MIXED), flashinfer.BatchAttention(device=DEVICE)
+    lists = step.qo_indptr, step.indptr, step.indices, step.lengths
+    attention.plan(*lists, 4, 2, 64, 64, 16, True, logits_soft_cap=30.0, **step.types)
+    step.assert_matches(*attention.run(step.q, step.pool, logits_soft_cap=2.0), softcap=2.0)
+    step.assert_matches(*attention.run(step.q, step.pool), softcap=30.0)
+
+
+@pytest.mark.gpu
+def test_lists_on_the_cpu_are_planned_without_waiting():
+    step, wrappers = Step(DECODES), (decode(), prefill())
+    step.qo_indptr, step.indptr, step.last = (x.cpu().pin_memory() for x in (step.qo_indptr, step.indptr, step.last))
+    for mode in ("default", "error"):
+        torch.cuda.set_sync_debug_mode(mode)
+        try:
+            step.plan_decode(wrappers[0])
+            step.plan_prefill(wrappers[1])
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    step.last.zero_()
+    for wrapper in wrappers:
+        step.assert_matches(wrapper.run(step.q, step.pool))
+
+
 def test_prefill_is_not_causal_unless_asked():
     step = Step([(9, 50)])
     step.assert_matches(step.plan_prefill(prefill()).run(step.q, step.pool), causal=False)

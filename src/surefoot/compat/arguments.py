@@ -5,6 +5,7 @@ from torch import Tensor
 
 from surefoot import checks
 from surefoot.attention.batch import as_int32
+from surefoot.devices import is_capturing
 from surefoot.errors import InputError
 
 _INDEX_TYPES = (*checks.INTEGERS, torch.uint32)
@@ -28,6 +29,9 @@ def refuse_gradients(**tensors: object) -> None:
 def indices(name: str, value: Tensor, shape: tuple[int | str, ...], device: torch.device) -> Tensor:
     """As the kernels take them. Both libraries also accept some from the CPU."""
     checks.tensor(name, value, shape, _INDEX_TYPES)
+    if value.is_cpu and device.type == "cuda" and not is_capturing(device):
+        # From a pinned copy, so that this does not wait for the GPU and the caller may reuse the tensor at once.
+        return as_int32(value, value.device).clone().pin_memory().to(device, non_blocking=True)
     return as_int32(value, device)
 
 

@@ -41,6 +41,8 @@ def flash_attn_func(
     """
     refuse(dropout_p=dropout_p)
     refuse_gradients(q=q, k=k, v=v)
+    checks.tensor("q", q, ("batch", "queries", "q_heads", "head_dim"), checks.FLOATS)
+    checks.tensor("k", k, (len(q), "keys", "kv_heads", "head_dim"), (q.dtype,))
     options: Any = {"softmax_scale": softmax_scale, "causal": causal, "window_size": window_size, "softcap": softcap}
     result = flash_attn_with_kvcache(
         q, k, v, alibi_slopes=alibi_slopes, return_softmax_lse=return_attn_probs, **options

@@ -25,12 +25,18 @@ _HINTS = {
     *("block_tables", "max_token_per_sequence", "max_sequence_kv", "uniform_q_len", "has_sinks"),
     *("qo_indptr_cpu", "kv_indptr_cpu"),
 }
+#: They are off at False or 0. Any other keyword is off only at None: a temperature of 0 means something.
+_SWITCHES = {
+    *("batch_invariant", "return_logprob", "return_kept_logprob", "token_pos_in_items_len"),
+    *("use_token_head_sf", "uses_spcompress", "v_sf_swizzled"),
+}
 
 
 def screen(others: Mapping[str, object]) -> None:
     """Of the keywords that a call does not name, accept the hints and refuse the rest."""
-    if others:
-        refuse(**{name: value for name, value in others.items() if name not in _HINTS})
+    for name, value in others.items():
+        if name not in _HINTS:
+            refuse(**{name: value if name in _SWITCHES else value is not None})
 
 
 class Scoring(NamedTuple):

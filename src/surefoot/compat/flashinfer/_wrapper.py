@@ -64,9 +64,12 @@ class Wrapper:
         buffer[: len(values)] = values
         return buffer
 
-    def _begin(self, spec: AttentionSpec, scoring: Scoring, batch: Batch, uniform: int | None = None) -> None:
-        """``uniform`` is every request's query length. Without it, this waits for the lengths, as FlashInfer does."""
-        tokens, longest = (uniform * len(batch.seq_lens), uniform) if uniform else _tokens_and_longest(batch)
+    def _begin(self, spec: AttentionSpec, scoring: Scoring, batch: Batch, queries: int | Tensor) -> None:
+        """``queries`` is every request's number, or the caller's ``qo_indptr``, for which this waits on a GPU."""
+        if isinstance(queries, Tensor):
+            uniform, (tokens, longest) = None, _tokens_and_longest(queries)
+        else:
+            uniform, tokens, longest = queries, queries * len(batch.seq_lens), queries
         if self.is_cuda_graph_enabled:
             self._most_tokens = self._most_tokens or tokens
             if tokens > self._most_tokens:
@@ -162,8 +165,8 @@ def device_of(workspace: Tensor) -> torch.device:
     return workspace.device
 
 
-def _tokens_and_longest(batch: Batch) -> tuple[int, int]:
-    edges = batch.cu_seqlens_q.cpu()
+def _tokens_and_longest(qo_indptr: Tensor) -> tuple[int, int]:
+    edges = qo_indptr.cpu().long()
     lengths = edges.diff()
     if edges[0] or (lengths < 0).any():
         raise InputError(f"qo_indptr begins {edges[:8].tolist()}; it must start at 0 and never fall.")

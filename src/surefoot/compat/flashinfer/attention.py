@@ -48,8 +48,8 @@ class BatchAttention(Wrapper):
         indptr = indices("kv_indptr", kv_indptr, queries.shape, self.device)
         pages = indices("kv_indices", kv_indices, ("pages",), self.device)
         lengths = indices("kv_len_arr", kv_len_arr, (len(queries) - 1,), self.device)
-        batch = paged_batch(queries, indptr, pages, lengths, page_size)
-        self._begin(spec, Scoring(causal, "NONE", -1, logits_soft_cap, sm_scale), batch)
+        batch, self._planned_cap = paged_batch(queries, indptr, pages, lengths, page_size), logits_soft_cap
+        self._begin(spec, Scoring(causal, "NONE", -1, logits_soft_cap, sm_scale), batch, qo_indptr)
 
     def run(
         self,
@@ -66,9 +66,9 @@ class BatchAttention(Wrapper):
         """Always returns ``(out, lse)``. A ``logits_soft_cap`` here replaces the plan's, which must have one."""
         refuse(profiler_buffer=profiler_buffer, kv_cache_sf=kv_cache_sf)
         self._require_plan()
-        if logits_soft_cap and logits_soft_cap != self._scoring.logits_soft_cap:
-            if not self._scoring.logits_soft_cap:
-                raise InputError("logits_soft_cap is given to run; give it to plan too.")
-            self._rescore(self._scoring._replace(logits_soft_cap=logits_soft_cap))
+        if logits_soft_cap and not self._planned_cap:
+            raise InputError("logits_soft_cap is given to run; give it to plan too.")
+        if (cap := logits_soft_cap or self._planned_cap) != self._scoring.logits_soft_cap:
+            self._rescore(self._scoring._replace(logits_soft_cap=cap))
         k, v = paged(kv_cache, self._head_major)
         return self._run(q, k, v, out=out, lse=lse, return_lse=True, k_scale=k_scale, v_scale=v_scale)

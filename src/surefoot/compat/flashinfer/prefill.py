@@ -133,7 +133,7 @@ class BatchPrefillWithPagedKVCacheWrapper(PagedWrapper):
         spec = spec_of((num_qo_heads, num_kv_heads), (head_dim_qk, head_dim_vo), page_size, dtypes, invariant)
         queries = self._hold("qo_indptr_buf", edges("qo_indptr", qo_indptr, self.device))
         batch = self._batch_of(queries, page_size, seq_lens, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len)
-        self._begin(spec, Scoring(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale), batch)
+        self._begin(spec, Scoring(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale), batch, qo_indptr)
 
     begin_forward = plan
 
@@ -222,7 +222,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
         keys = self._hold("kv_indptr_buf", indices("kv_indptr", kv_indptr, queries.shape, self.device))
         table = self._hold("the table", keys.new_zeros(len(keys) - 1))[:, None]
         scoring = Scoring(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
-        self._begin(spec, scoring, Batch(queries, keys.diff(), table, kv_starts=keys[:-1]))
+        self._begin(spec, scoring, Batch(queries, keys.diff(), table, kv_starts=keys[:-1]), qo_indptr)
 
     begin_forward = plan
 
