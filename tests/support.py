@@ -5,6 +5,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 from hypothesis import strategies as st
+from torch.overrides import TorchFunctionMode
 
 HAS_GPU = torch.cuda.is_available()
 HAS_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0) and not torch.version.hip
@@ -47,6 +48,27 @@ class Guarded:
 
     def intact(self):
         return bool((self._bytes[: self.MARGIN] == 0xA5).all() and (self._bytes[-self.MARGIN :] == 0xA5).all())
+
+
+class GuardedAllocations(TorchFunctionMode):
+    """Inside it, each tensor that is allocated empty is `Guarded`: so is every output and workspace of a call."""
+
+    def __init__(self):
+        super().__init__()
+        self.buffers = []
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        result = function(*arguments, **options or {})
+        if function not in (torch.empty, torch.Tensor.new_empty) or result.device.type != DEVICE or not result.numel():
+            return result
+        self.buffers.append(Guarded(result.shape, result.dtype))
+        return self.buffers[-1].tensor
+
+    def __exit__(self, *details):
+        super().__exit__(*details)
+        if details[0] is None:
+            assert self.buffers
+            assert all(buffer.intact() for buffer in self.buffers)
 
 
 def capture(step):

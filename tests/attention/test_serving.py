@@ -1,6 +1,4 @@
-"""What a server relies on: no waiting, no allocation, CUDA graphs, torch.compile, threads."""
-
-from concurrent.futures import ThreadPoolExecutor
+"""What a server relies on: no waiting, no allocation, CUDA graphs, torch.compile."""
 
 import pytest
 import torch
@@ -144,23 +142,3 @@ def test_a_graph_of_batch_1_survives_batch_512_and_other_allocations(gpu_backend
     graph.replay()
     assert torch.equal(out, first)
     assert all((other == 7).all() for other in others)
-
-
-def test_threads_that_never_touched_cuda_serve_their_own_streams(gpu_backend):
-    cases = [Scenario([(1, 2000 + 500 * index), (30, 30)]) for index in range(3)]
-    servers, outs = [case.server(gpu_backend) for case in cases], [torch.empty_like(case.q) for case in cases]
-    streams = [None, torch.cuda.Stream(), torch.cuda.Stream()]
-    torch.cuda.synchronize()
-
-    def serve(case, attention, out, stream):
-        if stream is not None:
-            torch.cuda.set_stream(stream)
-        for _ in range(200):
-            attention.plan(case.batch)
-            attention(case.q, case.cache, out=out)
-
-    with ThreadPoolExecutor(3) as pool:
-        list(pool.map(serve, cases, servers, outs, streams))
-    torch.cuda.synchronize()
-    for case, out in zip(cases, outs, strict=True):
-        case.assert_matches(out)

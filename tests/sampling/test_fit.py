@@ -7,7 +7,7 @@ import torch
 
 import surefoot as sf
 from tests.sampling import reference
-from tests.sampling.test_results import make_row
+from tests.sampling.rows import make_row
 from tests.support import HAS_GPU, floats, ints
 
 _ROWS_AT_ONCE = 2500  # the torch backend makes histograms and float64 copies of each

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import surefoot as sf
-from tests.sampling.test_results import KINDS, make_row
+from tests.sampling.rows import KINDS, make_row
 from tests.support import DEVICE, HAS_GPU, capture, floats, ints
 
 INF, NAN = math.inf, math.nan

@@ -9,30 +9,10 @@ from hypothesis import strategies as st
 
 import surefoot as sf
 from tests.sampling import reference
+from tests.sampling.rows import KINDS, make_row
 from tests.support import DEVICE, HAS_GPU, floats, ints
 
 INF, NAN = math.inf, math.nan
-
-
-def make_row(kind, vocab):
-    noise = torch.randn(vocab, device=DEVICE)
-    zipf = -1.3 * (torch.randperm(vocab, device=DEVICE) + 1.0).log() + 0.3 * noise
-    masked = torch.rand(vocab, device=DEVICE) < 0.9
-    return {
-        "zipf": zipf,
-        "sorted": zipf.sort(descending=True).values,  # the best tokens share a few blocks, as in real vocabularies
-        "flat": 0.01 * noise,
-        "tied": noise.round(),  # has both zeros
-        "equal": torch.full_like(noise, -2.5),
-        "large": 3e4 + 3 * noise,
-        "masked": zipf.masked_fill(masked, -INF),
-        "masked with the lowest float": zipf.masked_fill(masked, torch.finfo().min),
-        "nan": zipf.masked_fill(masked, NAN),
-        "inf": zipf.masked_fill(~masked, INF),
-    }[kind]
-
-
-KINDS = ["zipf", "sorted", "flat", "tied", "equal", "large", "masked", "masked with the lowest float", "nan", "inf"]
 
 
 def check_row(row, backend, draws=2, **parameters):

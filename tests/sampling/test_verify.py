@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import surefoot as sf
 from tests.sampling import reference
-from tests.sampling.test_results import KINDS, make_row
+from tests.sampling.rows import KINDS, make_row
 from tests.support import DEVICE, HAS_GPU, capture, floats, ints
 
 INF, NAN = math.inf, math.nan

@@ -1,0 +1,96 @@
+"""Random inputs for the fuzzers. A block's first seed decides the kernels, and a case's own seed all the rest."""
+
+import random
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+import surefoot as sf
+from surefoot.attention.hopper.tiles import hopper_obstacle
+from surefoot.devices import GPUS
+from tests.attention.scenario import Scenario, least_size
+from tests.support import DEVICE, HALF, HAS_GPU, HAS_HOPPER, floats
+
+
+@contextmanager
+def seeded(seed):
+    torch.manual_seed(seed)
+    try:
+        yield random.Random(seed)
+    except BaseException as error:
+        error.add_note(f"in case {seed}")
+        raise
+
+
+def spread(dice, most):
+    """From 0 to ``most``, mostly small, and often next to a power of two."""
+    value = int((most + 1) ** dice.random())
+    return min(most, (1 << value.bit_length()) + dice.randint(-1, 1)) if dice.random() < 0.3 else value - 1
+
+
+def attention_kind(seeds):
+    dice = random.Random(f"attention {seeds[0]}")
+    is_common = dice.random() < 0.65  # and so within the reach of the `hopper` backend
+    return {
+        "dtype": dice.choice([HALF, torch.float16] + [torch.float32] * (not is_common)),
+        "kv_dtype": dice.choice([None, None, None, torch.float8_e4m3fn, torch.float8_e5m2]),
+        "dim": dice.choice([64, 128, 128, 256] if is_common else [24, 64, 72, 96, 128, 192, 512]),
+        "page_size": dice.choice([16, 16, 32, 48, 256, None] if is_common else [1, 5, 16, 24, None]),
+        "group": dice.choice([1, 2, 3, 4, 4, 7, 8, 16, 33, 71]),
+        "softcap": dice.random() < 0.25,
+        "alibi": dice.random() < 0.2,
+        "batch_invariant": dice.random() < 0.3,
+    }
+
+
+def attention_case(dice, *, group, softcap, alibi, **kind):
+    kv_heads = dice.choice([1, 2, 3, 8] if HAS_GPU and group <= 8 else [1, 2] if group <= 16 else [1])
+    count = spread(dice, 48 if HAS_GPU else 4) + (dice.random() < 0.9)
+    most_keys = (16_000 if HAS_GPU else 600) // max(1, count // 4)
+    most_queries = dice.choice([1, 5, (1200 if HAS_GPU else 100) // group + 1])
+    requests = [(spread(dice, most_queries) + (dice.random() < 0.9), spread(dice, most_keys)) for _ in range(count)]
+    requests = [(queries, keys + queries * (dice.random() < 0.9)) for queries, keys in requests]
+
+    heads, options = kv_heads * group, {"causal": dice.random() < 0.8}
+    for name, is_given, value in (
+        ("window", options["causal"] and dice.random() < 0.35, 1 + spread(dice, 2000)),
+        ("scale", dice.random() < 0.3, dice.uniform(-1, 2) * kind["dim"] ** -0.5),
+        ("sinks", dice.random() < 0.3, 2 * torch.randn(heads, device=DEVICE)),
+        ("softcap", softcap, dice.choice([1.5, 30.0, 50.0])),
+        ("alibi_slopes", alibi, 0.002 * torch.rand(heads, device=DEVICE)),
+        ("scales", dice.random() < 0.4, [dice.choice([0.5, 2.0, floats([0.25])]) for _ in "kv"]),
+        ("kv_starts", count and dice.random() < 0.4, [spread(dice, 70) for _ in requests]),
+        ("padding", dice.random() < 0.3, 1 + spread(dice, 40)),
+    ):
+        if is_given:
+            options[name] = value
+    case = Scenario(requests, heads=(heads, kv_heads), **kind, **options)
+    case.batch = replace(case.batch, max_query_len=dice.choice([None, 1, max([0, *(n for n, _ in requests)]), 9999]))
+    return case
+
+
+def attention_backend(dice, case):
+    is_covered = HAS_HOPPER and not hopper_obstacle(case.spec(), GPUS["h100"])
+    return dice.choice(["triton"] * 3 + ["torch"] + ["hopper"] * 6 * is_covered)
+
+
+def limits_for(dice, case):
+    sizes = {
+        "max_requests": max(1, len(case.requests)) + dice.choice([0, 0, 200]),
+        "max_tokens": max(1, len(case.q)) + dice.choice([0, 0, 3000]),
+    }
+    if dice.random() < 0.3:
+        sizes["max_workspace_bytes"] = least_size(case.spec(), DEVICE, **sizes) + spread(dice, 1 << 24)
+    return sf.Limits(**sizes)
+
+
+def layer_options(case):
+    return {name: case.options[name] for name in ("scale", "sinks", "alibi_slopes") if name in case.options}
+
+
+def sampling_kind(seeds):
+    dice = random.Random(f"sampling {seeds[0]}")
+    small = [1, 2, 127, 129, 1000, 2049]
+    vocab = dice.choice([*small, 9000, 32_000, 32_000, 50_257, 128_256, 151_936, 262_208] if HAS_GPU else small)
+    return vocab, dice.choice([torch.float32, torch.float32, torch.bfloat16, torch.float16])

@@ -1,0 +1,71 @@
+"""Junk in device tensors gives a useless result, but no stray access and no hang.
+
+Guard bytes show a stray write. To see reads too, run these under `compute-sanitizer`, as docs/reliability.md says.
+"""
+
+import contextlib
+import math
+import os
+
+import torch
+
+import surefoot as sf
+from tests.reliability import cases
+from tests.sampling.rows import KINDS, make_row
+from tests.support import DEVICE, HAS_GPU, GuardedAllocations, floats, ints
+
+INTEGERS = [-(2**31), -(2**30), -7, -1, 0, 1, 15, 17, 1000, 2**20, 2**30 - 1, 2**30, 2**31 - 1]
+REALS = [math.nan, math.inf, -math.inf, -1.0, 0.0, 1e-45, 1e-5, 1.0, 1.0000001, 3e38]
+
+
+def watched():
+    """The sanitizer knows each allocation's exact bounds, and guards would hide them."""
+    return contextlib.nullcontext() if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") else GuardedAllocations()
+
+
+def spoilt(dice, tensor, *near_misses):
+    """In place."""
+    junk = floats(REALS) if tensor.is_floating_point() else ints([*INTEGERS, *near_misses], tensor.dtype)
+    values = junk[torch.randint(len(junk), tensor.shape)].to(tensor.dtype)
+    return tensor.copy_(values.where(torch.rand(tensor.shape, device=DEVICE) < dice.choice([0, 0.2, 1]), tensor))
+
+
+def test_attention(seeds):
+    kind = cases.attention_kind(seeds)
+    for seed in seeds:
+        with cases.seeded(seed) as dice:
+            case = cases.attention_case(dice, **kind)
+            backend, limits = cases.attention_backend(dice, case), cases.limits_for(dice, case)
+            batch, options, (pages, page_size, heads, _) = case.batch, cases.layer_options(case), case.cache.k.shape
+            edges = pages, pages * page_size, len(case.q) + 1, page_size * batch.block_table.shape[1] + 1
+            for tensor in (*vars(batch).values(), *options.values(), case.q):
+                if isinstance(tensor, torch.Tensor):
+                    spoilt(dice, tensor, *edges)
+            slots = spoilt(dice, ints([0] * len(case.q), dice.choice([torch.int32, torch.int64])), *edges)
+            with watched():
+                k, v = (pool.new_empty(pool.shape).copy_(pool) for pool in (case.cache.k, case.cache.v))
+                cache = sf.KVCache(k, v, k_scale=spoilt(dice, floats([1])), v_scale=spoilt(dice, floats([1])))
+                cache.append(case.q[:, :heads], case.q[:, :heads], slots)
+                lse = case.q.new_empty(case.q.shape[:2], dtype=torch.float32)
+                out = case.server(backend, limits)(case.q, cache, lse=lse, **options)
+                sf.merge_attention(out, lse, out, spoilt(dice, lse.clone()))
+            getattr(torch, DEVICE).synchronize()  # where a fault would be raised
+
+
+def test_sampling(seeds):
+    vocab, dtype = cases.sampling_kind(seeds)
+    for seed in seeds:
+        with cases.seeded(seed) as dice:
+            rows, backend = 1 + cases.spread(dice, 20 if HAS_GPU else 1), dice.choice(["triton"] * 4 + ["torch"])
+            logits = spoilt(dice, make_row(dice.choice(KINDS), vocab).to(dtype).repeat(rows, 2, 1))
+            probs = spoilt(dice, torch.rand(rows, 1, vocab, device=DEVICE))
+            tokens = spoilt(dice, ints([[0]] * rows, torch.int64), vocab, 2**32, -(2**63), 2**63 - 1)
+            filters = {name: spoilt(dice, floats([0.3] * rows)) for name in ("temperature", "top_p", "min_p")}
+            filters |= {"top_k": spoilt(dice, ints([0] * rows), vocab - 1, vocab), "backend": backend}
+            with watched():
+                drawn = sf.sample(logits[:, 1], seeds=tokens[:, 0], positions=tokens[:, 0], **filters)
+                sf.filter_logits(logits[:, 1], **filters)
+                report = sf.logprobs(logits[:, 1], tokens[:, 0], top=min(vocab, 20), backend=backend)
+                chains, _ = sf.verify_draft(logits, tokens, dice.choice([probs, None]), **filters)
+            for ids in (drawn, chains, report.top_ids):
+                assert ((ids >= -1) & (ids < vocab)).all()

@@ -1,0 +1,57 @@
+"""The public interface is as tests/interface.txt has it. Lines may be added; to change one breaks users."""
+
+import importlib
+import inspect
+from pathlib import Path
+
+import typer
+
+import surefoot as sf
+from surefoot import settings
+from surefoot.cli.app import app
+from surefoot.compat import flash_attn, flashinfer
+from surefoot.sampling.results import Logprobs, Verified
+
+MODULES = sf, flash_attn, flashinfer, importlib.import_module("surefoot.integrations.transformers")
+
+
+def signature(function):
+    """Names, kinds and defaults."""
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters if each.name != "self"]))
+
+
+def describe(name, value):
+    if inspect.ismodule(value):
+        yield f"{name}: {' '.join(value.__all__)}"
+    elif isinstance(value, type) and issubclass(value, Exception):
+        yield f"{name} < {' '.join(base.__name__ for base in value.__bases__)}"
+    else:
+        yield name + signature(value)
+        for member, inner in inspect.getmembers(value) if isinstance(value, type) else ():
+            if inspect.isfunction(inner) and (member == "__call__" or not member.startswith("_")):
+                yield f"{name}.{member}{signature(inner)}"
+            elif isinstance(inner, property) and not member.startswith("_"):
+                yield f"{name}.{member}"
+
+
+def commands(name, command):
+    for parameter in command.params:
+        flags = "/".join(flag for flag in parameter.opts + parameter.secondary_opts if flag.startswith("-"))
+        yield f"{name} {flags or parameter.name}"
+    for inner in getattr(command, "commands", {}).values():
+        yield from commands(f"{name} {inner.name}", inner)
+
+
+def interface():
+    for module in MODULES:
+        for name in module.__all__:
+            yield from describe(f"{module.__name__}.{name}", getattr(module, name))
+    yield from (f"{result.__name__}: {' '.join(result._fields)}" for result in (Logprobs, Verified))
+    yield from commands("$ surefoot", typer.main.get_command(app))
+    yield from (setting.name for setting in settings.ALL)
+
+
+def test_the_public_names_and_signatures():
+    pinned = Path(__file__).with_name("interface.txt").read_text(encoding="utf-8")
+    assert sorted(interface()) == sorted(pinned.splitlines())
