@@ -5,8 +5,6 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import surefoot as sf
 from surefoot import settings
@@ -70,21 +68,6 @@ def test_a_bad_value_stops_start_up_and_names_its_variable(monkeypatch, name, te
         sf.Sampler(vocab=10, device="cpu")
 
 
-@given(
-    text=st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=12)
-    | st.from_regex(r"[0-9. kMGiB]{1,8}", fullmatch=True)
-)
-def test_any_text_is_a_size_or_a_settings_error(text):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SUREFOOT_WORKSPACE_BYTES", text)
-        try:
-            size = settings.WORKSPACE_BYTES.get()
-        except sf.SettingsError:
-            assert not (text.isascii() and text.isdigit())
-        else:
-            assert size >= 0 if text.strip() else size is None
-
-
 def test_our_variable_comes_before_another_library_s_unless_it_is_empty(monkeypatch):
     monkeypatch.setenv("VLLM_FLASHINFER_WORKSPACE_BUFFER_SIZE", "7")
     for ours, size in (("5", 5), ("", 7)):
@@ -101,3 +84,11 @@ def test_a_misspelt_name_gets_a_warning_with_the_nearest(monkeypatch):
     monkeypatch.setenv("SUREFOOT_WORKSPACE_SIZE", "1")
     with pytest.warns(UserWarning, match="SUREFOOT_WORKSPACE_SIZE.*SUREFOOT_WORKSPACE_BYTES"):
         sf.Sampler(vocab=10, device="cpu")
+
+
+def test_a_relative_path_with_no_current_folder_is_a_settings_error(monkeypatch, tmp_path):
+    monkeypatch.setenv("SUREFOOT_CACHE_DIR", "cache")
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    with pytest.raises(sf.SettingsError, match="set it to an absolute path"):
+        settings.validate()

@@ -3,14 +3,13 @@
 import difflib
 import os
 import re
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from surefoot.errors import SettingsError
+from surefoot.errors import SettingsError, warn
 
 T = TypeVar("T")
 
@@ -82,7 +81,10 @@ def _size(text: str) -> int:
 
 
 def _path(text: str) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(text)))
+    try:
+        return Path(os.path.abspath(os.path.expanduser(text)))
+    except OSError:
+        raise ValueError("an absolute path, since the current folder is gone") from None
 
 
 def _paths(text: str) -> tuple[Path, ...]:
@@ -128,6 +130,6 @@ def validate() -> None:
     for name in os.environ:
         if name.upper().startswith("SUREFOOT_") and name not in known:
             (nearest,) = difflib.get_close_matches(name.upper(), known, n=1, cutoff=0)
-            warnings.warn(f"{name!r} is not a Surefoot setting. Did you mean {nearest}?", stacklevel=2)
+            warn(f"{name!r} is not a Surefoot setting. Did you mean {nearest}?")
     for setting in ALL:
         setting.get()

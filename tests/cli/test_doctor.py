@@ -31,7 +31,10 @@ def test_it_shows_each_setting_s_source_and_each_operation_s_backend(surefoot, m
 
 @pytest.mark.parametrize(
     ("config", "options"),
-    [(GPT_OSS_20B, ["--kv-dtype", "fp8", "--max-tokens", 1]), ({"model_type": "gemma2"}, ["--dtype", "fp32"])],
+    [
+        (GPT_OSS_20B, ["--kv-dtype", "fp8", "--max-tokens", 1]),
+        ({"model_type": "gemma2", "sliding_window": 100}, ["--dtype", "fp32"]),
+    ],
     ids=["sinks", "softcap"],
 )
 def test_each_backend_passes_on_each_kind_of_layer(surefoot, tmp_path, monkeypatch, backend, config, options):

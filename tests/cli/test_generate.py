@@ -83,27 +83,30 @@ def test_a_bad_setting_stops_the_command(surefoot, monkeypatch):
     assert err.startswith("SUREFOOT_CHECK is 'perhaps'")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_files_as_people_save_them_read_alike(tmp_path, encoding, newline):
     (tmp_path / "file").write_bytes(newline.join(["", "café ", " ", "one\u2028prompt"]).encode(encoding))
-    assert prompts.read_prompts(tmp_path / "file") == ["café", "one\u2028prompt"]
+    assert prompts.gather_prompts([], tmp_path / "file") == ["café", "one\u2028prompt"]
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         ("one\r\ncafé".encode("cp1252"), "line 2 .* not UTF-8"),
-        ("one".encode("utf-16-le"), "NUL"),
+        (b"\xef\xbb\xbfone\n\xe9", "line 2 .* not UTF-8"),
+        ("one\ntwo".encode("utf-16")[:-1], "line 2 .* not UTF-16"),
+        (b"one\0two\0", "NUL"),
         (b" \n\n", "no prompts"),
         (b"a" * (prompts.MAX_BYTES + 1), "larger than 16 MiB"),
+        (b"a\n" + b"a" * (prompts.MAX_CHARACTERS + 1), "Prompt 2 has 1,048,577 characters"),
     ],
-    ids=["cp1252", "no mark", "blank", "huge"],
+    ids=["cp1252", "cp1252 after a mark", "cut short", "binary", "blank", "huge", "long"],
 )
 def test_a_file_that_cannot_be_read_right_is_refused(tmp_path, content, message):
     (tmp_path / "file").write_bytes(content)
     with pytest.raises(sf.InputError, match=message):
-        prompts.read_prompts(tmp_path / "file")
+        prompts.gather_prompts([], tmp_path / "file")
 
 
 @pytest.mark.parametrize("path", ["./no-folder", "/no/folder/config.json"])
@@ -128,6 +131,15 @@ def test_a_checkpoint_with_missing_weights_is_refused(surefoot, tmp_path):
     assert status != 0
     assert not out
     assert "lack 1 of a language model's weights" in err
+
+
+@pytest.mark.hub
+def test_a_chat_template_that_fails_is_an_error(surefoot, tmp_path):
+    options = save_pythia(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("{{ raise_exception('no \x1b[2J') }}")
+    status, _, err = surefoot("generate", "Hello", *options)
+    assert status == 1
+    assert err.endswith("chat template failed (TemplateError: no \\x1b[2J). --raw skips it.\n")
 
 
 @pytest.mark.hub

@@ -67,7 +67,7 @@ def test_a_local_name_comes_before_an_id(tmp_path, monkeypatch, downloads):
         (b'{\n"model_type": "llama",\n"head_dim"', "not JSON at line 3"),
         (bytes(range(256)), "not JSON"),
         (b"[1, 2]", "one JSON object"),
-        (b"[" * 100_000, "nested too deeply"),
+        (b"[" * 100_000, "nested more than 64 deep"),
         (b'{"a": ' + b"9" * 100_000 + b"}", "thousands of digits"),
         (b'{"text_config": {"head_dim": 64, "head_dim": 128}}', "'head_dim' twice, as 64 and 128"),
     ],
@@ -138,4 +138,4 @@ print(read_model(".").family, sockets, sorted({"transformers", "huggingface_hub"
 def test_a_hugging_face_id():
     model = read_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     assert model.layers == {sf.AttentionSpec(q_heads=9, kv_heads=3, head_dim=64): 30}
-    assert (model.family, model.vocab, model.max_context, model.notes) == ("llama", 49152, 8192, ())
+    assert (model.family, model.vocab, model.notes) == ("llama", 49152, ())

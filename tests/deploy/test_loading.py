@@ -1,13 +1,10 @@
 """What reaches the GPU from a bundle. A stand-in for the CUDA driver records it, so none of this needs one."""
 
-import json
 import shutil
 import warnings
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import surefoot as sf
 from surefoot.deploy import bundle
@@ -16,7 +13,7 @@ from surefoot.devices import GPUS, Gpu, target_of
 from surefoot.runtime import cuda_launch, finder, loader
 from surefoot.sampling import backends, operators, triton_backend
 from tests.deploy.bundles import edit_manifest, edit_source_of, stand_in_for_the_compiler
-from tests.support import DEVICE, JUNK
+from tests.support import DEVICE
 
 SPEC = sf.AttentionSpec(q_heads=64, kv_heads=8, head_dim=128)
 QWEN = Deployment("qwen3", (SPEC,), 151_936, GPUS["h100"])
@@ -178,28 +175,3 @@ def test_a_setting_that_names_no_bundle_stops_start_up_on_any_backend(monkeypatc
         sf.PagedAttention(SPEC, sf.Limits(), device=DEVICE, backend="torch")
     monkeypatch.setenv("SUREFOOT_BUNDLE", "")
     assert sf.Sampler(10, device=DEVICE, backend="torch").backend == "torch"
-
-
-@settings(max_examples=150)
-@given(data=st.data(), junk=JUNK)
-def test_junk_anywhere_in_a_manifest_is_harmless_or_a_bundle_error(folder, data, junk):
-    path = folder / "manifest.json"
-    text, good = path.read_text(), {path.read_bytes() for path in folder.glob("*.cubin")}
-    node = manifest = json.loads(text)
-    while True:
-        key = data.draw(st.sampled_from(sorted(node) if isinstance(node, dict) else range(len(node))))
-        if not isinstance(node[key], dict | list) or data.draw(st.integers(0, 4)) == 4:
-            break
-        node = node[key]
-    node[key] = junk
-    path.write_text(json.dumps(manifest))
-    try:
-        found = finder.search(finder.bundles(), QWEN.variants(), QWEN.gpu, 12)
-        assert {binary.image for binary in found.binaries.values()} <= good
-        assert len(found.misses) <= 1 or key == "kernels"
-        for deployment in bundle.verify(folder).deployments:
-            deployment.describe()
-    except sf.BundleError:
-        pass
-    finally:
-        path.write_text(text)

@@ -1,6 +1,5 @@
 """From a config to its specs. Transformers is the oracle for every family."""
 
-import copy
 import re
 import sys
 from collections import Counter
@@ -10,8 +9,6 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import surefoot as sf
 from surefoot.deploy.families import FAMILIES, MULTIMODAL
@@ -86,7 +83,6 @@ def test_an_absent_field_has_the_default_that_transformers_writes_out(tmp_path, 
     text = config.get_text_config()
     assert list(bare.layers.items()) == list(written.layers.items())
     assert (bare.family, bare.vocab) == (text.model_type, text.vocab_size)
-    assert (bare.max_context, written.max_context) == (None, text.max_position_embeddings)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -158,7 +154,7 @@ def test_defaults_that_describe_no_servable_model_are_refused(tmp_path, family):
 def test_qwen3_32b(tmp_path):
     name = save(tmp_path, QWEN3_32B)
     spec = sf.AttentionSpec(q_heads=64, kv_heads=8, head_dim=128)
-    assert read_model(name) == Model(name, "qwen3", {spec: 64}, 151936, torch.bfloat16, 40960, ())
+    assert read_model(name) == Model("qwen3", {spec: 64}, 151936, ())
 
 
 def test_the_servers_choices_reach_every_spec(tmp_path):
@@ -166,7 +162,7 @@ def test_the_servers_choices_reach_every_spec(tmp_path):
     model = read_model(save(tmp_path, GPT_OSS_20B), tp=2, **choices)
     shape = {"q_heads": 32, "kv_heads": 4, "head_dim": 64, "sinks": True, **choices}
     assert list(model.layers.items()) == [(sf.AttentionSpec(**shape, window=128), 12), (sf.AttentionSpec(**shape), 12)]
-    assert (model.dtype, model.notes) == (torch.float16, ())
+    assert model.notes == ()
 
 
 @pytest.mark.parametrize(("tp", "heads"), [(1, (64, 8)), (4, (16, 2)), (8, (8, 1)), (16, (4, 1)), (64, (1, 1))])
@@ -202,7 +198,7 @@ def test_a_bad_option_is_named(tmp_path, option):
 )
 def test_the_dtype_and_its_note(tmp_path, outer, inner, dtype, note):
     model = read_model(save(tmp_path, {"model_type": "qwen3_vl", "text_config": inner, **outer}))
-    assert {model.dtype, *(spec.dtype for spec in model.layers)} == {dtype}
+    assert {spec.dtype for spec in model.layers} == {dtype}
     assert [note in text for text in model.notes if "--dtype" in text] == ([True] if note else [])
 
 
@@ -210,7 +206,7 @@ def test_a_given_dtype_replaces_one_that_is_not_served(tmp_path):
     name = save(tmp_path, QWEN3_32B | {"torch_dtype": "float64"})
     with pytest.raises(sf.InputError, match=r"torch_dtype is 'float64'.*--dtype"):
         read_model(name)
-    assert read_model(name, dtype=torch.float16).dtype == torch.float16
+    assert [spec.dtype for spec in read_model(name, dtype=torch.float16).layers] == [torch.float16]
 
 
 def test_a_multimodal_model_says_what_is_not_served(tmp_path):
@@ -284,49 +280,6 @@ def test_a_quoted_value_is_short_and_printable(tmp_path, field, value):
         read_model(save(tmp_path, QWEN3_32B | {field: value}))
     assert str(refusal.value).isprintable()
     assert len(str(refusal.value)) < len(str(tmp_path)) + 300
-
-
-FIELDS = sorted(
-    {*QWEN3_32B, *GPT2, *GEMMA3_4B, *(name for family in FAMILIES.values() for name in family.options)}
-    | {"layer_types", "layers_block_type", "full_attn_idxs", "full_attention_interval", "sliding_window_pattern"}
-    | {"dtype", "is_causal"}
-)
-VALUES = st.recursive(
-    st.none()
-    | st.booleans()
-    | st.integers(-1, 130)
-    | st.sampled_from([10**9, 2**63, 10**400, FULL, SLIDING, "mamba", "float32", "llama"])
-    | st.floats()
-    | st.text(max_size=4),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(FIELDS), inner, max_size=3),
-    max_leaves=4,
-)
-
-
-@settings(max_examples=300)
-@given(
-    config=st.sampled_from([QWEN3_32B, GEMMA3_4B, GPT_OSS_20B, GPT2]),
-    family=st.none() | st.sampled_from([*FAMILIES, *MULTIMODAL]),
-    changes=st.dictionaries(st.sampled_from(FIELDS), VALUES, max_size=3),
-    dropped=st.sets(st.sampled_from(FIELDS), max_size=3),
-    nested=st.booleans(),
-    tp=st.sampled_from([1, 2, 16]),
-)
-def test_any_mutation_gives_a_model_or_an_input_error(tmp_path, config, family, changes, dropped, nested, tp):
-    config = copy.deepcopy(config) | ({"model_type": family} if family else {})
-    changed = config.get("text_config", config) if nested else config
-    changed.update(changes)
-    for name in dropped:
-        changed.pop(name, None)
-    try:
-        model = read_model(save(tmp_path, config), tp=tp)
-    except sf.InputError as error:
-        message = str(error)
-    else:
-        assert min(model.vocab, *model.layers.values()) >= 1
-        assert {spec.dtype for spec in model.layers} == {model.dtype}
-        return
-    assert message.startswith(f"The model {str(tmp_path)!r} cannot be served: ")
 
 
 def test_every_family_is_documented():

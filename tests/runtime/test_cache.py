@@ -131,7 +131,7 @@ def test_a_kernel_built_from_other_source_is_stale(kernels, monkeypatch):
         find(KERNEL, H100)
 
 
-def test_thesource_hash_covers_the_helpers_that_a_kernel_imports(monkeypatch):
+def test_the_source_hash_covers_the_helpers_that_a_kernel_imports(monkeypatch):
     read_text = variant.Path.read_text
 
     def hash_with_edit_to(name):

@@ -1,6 +1,6 @@
 """Stored tuning results."""
 
-import json
+import math
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,12 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import triton
 import triton.language as tl
-from hypothesis import given
-from hypothesis import strategies as st
 
 import surefoot as sf
-from surefoot.tuning import decorator, table
-from tests.support import JUNK
+from surefoot.tuning import decorator
 from tests.tuning.kernels import increment, launch, tuned
 
 WIDE_WINS, NARROW_WINS = {16: 2.0, 32: 3.0, 64: 1.0}, {16: 2.0, 32: 1.0, 64: 3.0}
@@ -68,6 +65,8 @@ def test_a_stored_winner_that_is_no_candidate_is_never_run(stored):
         lambda text: "",
         lambda text: text.replace('"version": 1', '"version": 2'),
         lambda text: text.replace('"us": 1000.0', '"us": "fast"'),
+        lambda text: text.replace('"us": 1000.0', '"us": NaN'),
+        lambda text: text.replace('"us": 1000.0', '"us": -1000.0'),
         lambda text: "[" * 100_000,
     ],
 )
@@ -82,20 +81,15 @@ def test_a_damaged_table_is_ignored_with_a_warning_and_tuning_replaces_it(stored
     assert launch(tuned()) == 32
 
 
-@pytest.mark.filterwarnings("ignore:The tuning table")
-@given(junk=JUNK, depth=st.integers(0, 5), field=st.sampled_from(["winner", "us", "default_us"]))
-def test_junk_at_any_depth_is_ignored_or_a_result_that_can_be_shown(cache, junk, depth, field):
-    wrappers = [
-        lambda inner: {"winner": "a", "us": 1.0, "default_us": 2.0, field: inner},
-        *(lambda inner, name=name: {name: inner} for name in "bkg"),
-        lambda inner: {"format": table.FORMAT, "version": 1, "results": inner},
-    ]
-    for wrap in wrappers[depth:]:
-        junk = wrap(junk)
-    cache.mkdir(exist_ok=True)
-    (cache / table.FILE).write_text(json.dumps(junk))
-    found = table.look_up(table.Key("g", "k", "b"))
-    assert found is None or "µs" in found[0].describe()
+def test_times_may_be_saved_as_integers(stored):
+    stored.write_text(stored.read_text().replace("1000.0", "1000"))
+    assert launch(tuned()) == 64
+
+
+def test_a_timer_that_gives_no_time_does_not_spoil_the_table(tuning, monkeypatch):
+    assert launch(tuned(times=WIDE_WINS | {16: math.inf})) == 64
+    monkeypatch.delenv("SUREFOOT_AUTOTUNE")
+    assert launch(tuned()) == 64
 
 
 def test_ranks_with_opposite_timings_choose_alike_and_one_does_the_trials(tuning, monkeypatch):

@@ -12,7 +12,7 @@ from surefoot.cli import bundle
 from surefoot.cli.bench import bench
 from surefoot.cli.doctor import doctor
 from surefoot.cli.generate import generate
-from surefoot.cli.terminal import log
+from surefoot.cli.terminal import drop_unwritten, log, write
 from surefoot.cli.tune import tune
 from surefoot.cli.workspace import workspace
 from surefoot.errors import SettingsError, SurefootError
@@ -28,7 +28,7 @@ app.command()(bench)
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(surefoot.__version__)
+        write(f"{surefoot.__version__}\n")
         raise typer.Exit
 
 
@@ -57,6 +57,8 @@ def main() -> None:
         warnings.showwarning = show_warning
         try:
             app(prog_name="surefoot")
-        except SurefootError as error:
+        except (SurefootError, OSError) as error:  # such as a full disk under what Typer or Rich prints
             log(str(error))
             sys.exit(1)
+        finally:
+            drop_unwritten()

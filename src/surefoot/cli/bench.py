@@ -1,6 +1,5 @@
 """`surefoot bench`."""
 
-import json
 import platform
 from dataclasses import asdict
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from surefoot.cli.terminal import log, write
+from surefoot.cli.terminal import log, write_json
 from surefoot.errors import SurefootError
 
 
@@ -53,7 +52,7 @@ def bench(
         log(workload.name)
         results.append(runner.run(workload, rivals, repeats))
         if as_json:
-            write(json.dumps(asdict(results[-1])) + "\n")
+            write_json(asdict(results[-1]))
     if not as_json:
         report.print_tables(results)
     for problem in report.problems(results):

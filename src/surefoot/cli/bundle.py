@@ -1,6 +1,5 @@
 """`surefoot bundle build` and `surefoot bundle verify`."""
 
-import json
 import shlex
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 
 from surefoot.cli import options
-from surefoot.cli.terminal import log, write
+from surefoot.cli.terminal import log, write, write_json
 from surefoot.errors import BundleError, InputError
 
 if TYPE_CHECKING:
@@ -87,7 +86,7 @@ def _report(folder: Path, as_json: bool, extra: dict[str, int]) -> None:
     if as_json:
         problems = [problem._asdict() for problem in found.problems]
         listed = {"deployments": [deployment.record() for deployment in found.deployments], "problems": problems}
-        write(json.dumps({"ok": not problems, **found._asdict(), **listed, **extra}) + "\n")
+        write_json({"ok": not problems, **found._asdict(), **listed, **extra})
     else:
         tools = "; ".join(", ".join(map(" ".join, toolchain.items())) for toolchain in found.toolchains)
         state = f"{len(found.problems)} cannot be used" if found.problems else f"all usable; built with {tools}"

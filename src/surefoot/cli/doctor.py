@@ -1,6 +1,5 @@
 """`surefoot doctor`."""
 
-import json
 import textwrap
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from surefoot.cli import options
-from surefoot.cli.terminal import write
+from surefoot.cli.terminal import write, write_json
 from surefoot.errors import SurefootError
 
 if TYPE_CHECKING:
@@ -41,7 +40,7 @@ def doctor(
     served = None if model is None else options.model_from(model, tp, dtype, kv_dtype, page_size, batch_invariant)
     report = examine(served, Limits(max_requests=max_requests, max_tokens=max_tokens, max_context=max_context), gpu)
     if as_json:
-        write(json.dumps({"ok": not report.problems, **asdict(report)}) + "\n")
+        write_json({"ok": not report.problems, **asdict(report)})
     else:
         write("".join(f"{line}\n" for line in _lines(report)))
     if report.problems:

@@ -1,16 +1,16 @@
 """`surefoot generate`."""
 
 import importlib.util
-import json
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from surefoot.cli.options import MODEL_HELP, parse_dtype
-from surefoot.cli.prompts import read_prompts
-from surefoot.cli.terminal import log, write
-from surefoot.errors import InputError, SurefootError
+from surefoot.cli.prompts import gather_prompts
+from surefoot.cli.terminal import log, write, write_json
+from surefoot.errors import InputError, SurefootError, failure
 
 if TYPE_CHECKING:
     from surefoot.integrations.transformers.generation import Generation
@@ -35,7 +35,7 @@ def generate(
     as_json: Annotated[bool, typer.Option("--json", help='One line per prompt, with "text" and "token_ids".')] = False,
 ) -> None:
     """Generate text through Surefoot's attention and sampler. Sampling options default to the model's own."""
-    texts = _gather(prompt or [], prompts)
+    texts = gather_prompts(prompt or [], prompts)
     asked_dtype = parse_dtype("--dtype", dtype)
     if importlib.util.find_spec("transformers") is None:
         raise SurefootError("surefoot generate needs Transformers: pip install 'transformers>=5.17'.")
@@ -45,19 +45,18 @@ def generate(
 
     from surefoot.integrations.transformers import generation, loading
 
-    transformers.logging.set_verbosity_error()
+    transformers.logging.set_verbosity(logging.CRITICAL)  # its errors quote the config raw, and are raised as well
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     network, tokenizer = loading.load(model, device, asked_dtype)
-    encoded = [_encode(tokenizer, text, raw) for text in texts]
     sampling = generation.Sampling(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed)
     stream = _Stream(tokenizer) if len(texts) == 1 and not as_json else None
 
     runs = []
     for first in range(0, len(texts), _BATCH):
-        batch = slice(first, first + _BATCH)
+        batch = texts[first : first + _BATCH]
         run = generation.generate(
             network,
-            encoded[batch],
+            [_encode(tokenizer, text, raw) for text in batch],
             sampling,
             max_new_tokens=max_new_tokens,
             graphs=graphs,
@@ -65,10 +64,10 @@ def generate(
             on_token=stream,
         )
         runs.append(run)
-        for text, token_ids in zip(texts[batch], run.token_ids, strict=True):
+        for text, token_ids in zip(batch, run.token_ids, strict=True):
             answer = _decode(tokenizer, token_ids)
             if as_json:
-                write(json.dumps({"prompt": text, "text": answer, "token_ids": token_ids}) + "\n")
+                write_json({"prompt": text, "text": answer, "token_ids": token_ids})
             elif stream:
                 write(answer[stream.shown :] + "\n")
             else:
@@ -91,24 +90,15 @@ class _Stream:
         self.shown = max(self.shown, len(text))
 
 
-def _gather(arguments: list[str], file: Path | None) -> list[str]:
-    texts = arguments + (read_prompts(file) if file else [])
-    if not texts:
-        raise InputError('There is no prompt. Give one, as in surefoot generate "Hello", or use --prompts FILE.')
-    for number, text in enumerate(texts, 1):
-        if not text:
-            raise InputError(f"Prompt {number} is empty; give it some text.")
-        if any("\ud800" <= character <= "\udfff" for character in text):
-            raise InputError(f"Prompt {number} is not valid UTF-8; check the terminal's encoding.")
-    return texts
-
-
 def _encode(tokenizer: Any, text: str, raw: bool) -> list[int]:
     if raw or not tokenizer.chat_template:
         token_ids: list[int] = tokenizer.encode(text)
     else:
         chat = [{"role": "user", "content": text}]
-        token_ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+        try:
+            token_ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise InputError(f"The model's chat template failed ({failure(error)}). --raw skips it.") from error
     if not token_ids:
         raise InputError(f"The model's tokenizer makes no tokens of {text[:80]!r}. Are its tokenizer files there?")
     return token_ids

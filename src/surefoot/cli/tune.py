@@ -1,20 +1,17 @@
 """`surefoot tune`."""
 
-import json
-import math
 import time
-from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from surefoot.cli import options
-from surefoot.cli.terminal import log, write
+from surefoot.cli import options, tune_report
+from surefoot.cli.terminal import log, write, write_json
 from surefoot.errors import InputError, SurefootError
 
 if TYPE_CHECKING:
-    from pathlib import Path
-
     from surefoot.deploy.deployment import Deployment
     from surefoot.tuning.search import Outcome
 
@@ -63,7 +60,10 @@ def tune(
         log("Interrupted. The same command resumes where this stopped.")
         raise typer.Exit(_INTERRUPTED) from None
 
-    write(_as_json(deployment, outcomes) if as_json else _candidates(outcomes) + ("" if explain else _table(outcomes)))
+    if as_json:
+        write_json(tune_report.record(deployment, outcomes))
+    else:
+        write(tune_report.candidates(outcomes) + ("" if explain else tune_report.table(outcomes)))
     if not all(outcome.is_whole for outcome in outcomes):
         log(
             "Some candidates were not reached, for want of time or memory. The same command resumes where this stopped."
@@ -86,9 +86,7 @@ def _screen(deployment: "Deployment", budget: float) -> "list[Outcome]":
     return outcomes
 
 
-def _tune(deployment: "Deployment", budget: float, fresh: bool, folder: "Path | None") -> "list[Outcome]":
-    from dataclasses import replace
-
+def _tune(deployment: "Deployment", budget: float, fresh: bool, folder: Path | None) -> "list[Outcome]":
     from surefoot.deploy import bundle
     from surefoot.deploy.tuning import subjects_of
     from surefoot.devices import resolve
@@ -107,38 +105,3 @@ def _tune(deployment: "Deployment", budget: float, fresh: bool, folder: "Path | 
         if (first := table.look_up(key)) and first[0].winner != result.winner:
             log(f"warning: {first[1]} is read first, and has another winner. Update that bundle with --out.")
     return outcomes
-
-
-def _candidates(outcomes: "Sequence[Outcome]") -> str:
-    width = max(len(name) for outcome in outcomes for name in outcome.notes)
-    return "".join(
-        f"{outcome.subject.title} ({outcome.subject.bucket})\n"
-        + "".join(f"  {name:{width}}  {note}\n" for name, note in outcome.notes.items())
-        for outcome in outcomes
-    )
-
-
-def _table(outcomes: "Sequence[Outcome]") -> str:
-    lines = [f"\n{'':18} {'default, µs':>12} {'tuned, µs':>10} {'speed-up':>9}  winner"]
-    for subject, result in ((outcome.subject, outcome.result) for outcome in outcomes):
-        if result is None:
-            lines.append(f"{subject.title:18} {'no result':>12}")
-        else:
-            default = math.nan if result.default_us is None else result.default_us
-            figures = f"{default:12.1f} {result.us:10.1f} {default / result.us:9.2f}"
-            lines.append(f"{subject.title:18} {figures}  {result.winner} ({subject.bucket})")
-    return "\n".join(lines) + "\n"
-
-
-def _as_json(deployment: "Deployment", outcomes: "Sequence[Outcome]") -> str:
-    subjects = [
-        {
-            "subject": outcome.subject.title,
-            "shape": outcome.subject.bucket,
-            "candidates": outcome.notes,
-            "complete": outcome.is_whole,
-            **(outcome.result._asdict() if outcome.result else {}),
-        }
-        for outcome in outcomes
-    ]
-    return json.dumps({"gpu": deployment.gpu.name, "subjects": subjects}) + "\n"

@@ -1,12 +1,11 @@
 """`surefoot workspace`."""
 
-import json
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from surefoot.cli import options
-from surefoot.cli.terminal import write
+from surefoot.cli.terminal import write, write_json
 
 if TYPE_CHECKING:
     from surefoot.deploy.memory import Memory
@@ -44,7 +43,7 @@ def workspace(
             for each in memory.workspaces
         ]
         sizes = {"bytes": total, "attention_bytes": memory.attention_bytes, "sampler_bytes": memory.sampler_bytes}
-        write(json.dumps(sizes | {"target": gpu.name, "attention": attention}) + "\n")
+        write_json(sizes | {"target": gpu.name, "attention": attention})
     else:
         write(f"{model} on each {gpu.name}, for {max_requests:,} requests and {max_tokens:,} new tokens in a step:\n")
         for size, purpose in (*_lines(memory, served), (total, f"bytes in all ({total / 2**20:.1f} MiB)")):

@@ -2,11 +2,11 @@
 
 import json
 import os
-import stat
 from pathlib import Path
 
 from surefoot.deploy.fields import quote
 from surefoot.errors import InputError
+from surefoot.runtime import files
 
 FILE_NAME = "config.json"
 MAX_BYTES = 16 << 20  # a quantised model's config can list every weight
@@ -18,10 +18,19 @@ _LFS_POINTER = "version https://git-lfs"
 def read_config(name: str) -> dict[str, object]:
     """``name`` is a Hugging Face id, a model folder or a JSON file."""
     path = local_path(name) or _download(name)
+    if os.path.isdir(path):
+        path /= FILE_NAME
     try:
-        return _parse(_read(path / FILE_NAME if os.path.isdir(path) else path))
+        return _parse(files.read(path, MAX_BYTES))
+    except FileNotFoundError:
+        reason = f"the folder has no {FILE_NAME}. Give the folder that holds it."
+    except OSError as error:
+        reason = f"{quote(path.name)} cannot be read: {error.strerror}."
+    except files.LimitError as error:
+        reason = f"{quote(path.name)} is {error}, so it is no config. {_GIVE_A_CONFIG}"
     except InputError as error:
-        raise not_loaded(name, str(error)) from None
+        reason = str(error)
+    raise not_loaded(name, reason)
 
 
 def local_path(name: str) -> Path | None:
@@ -70,24 +79,6 @@ def _download(name: str) -> Path:
         ) from error
 
 
-def _read(path: Path) -> bytes:
-    try:
-        # Opening a pipe waits for a writer, and a device may never end.
-        if not stat.S_ISREG(path.stat().st_mode):
-            raise InputError(f"{quote(path.name)} is not a regular file. {_GIVE_A_CONFIG}")
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-    except FileNotFoundError:
-        raise InputError(f"the folder has no {FILE_NAME}. Give the folder that holds it.") from None
-    except OSError as error:
-        raise InputError(f"{quote(path.name)} cannot be read: {error.strerror}.") from None
-    if len(content) > MAX_BYTES:
-        raise InputError(
-            f"{quote(path.name)} is larger than {MAX_BYTES >> 20} MiB, so it is no config. {_GIVE_A_CONFIG}"
-        )
-    return content
-
-
 def _parse(content: bytes) -> dict[str, object]:
     # Every field that is used is ASCII, so a stray byte in some other string, such as a path, does no harm.
     text = content.decode(json.detect_encoding(content), "replace")
@@ -96,19 +87,13 @@ def _parse(content: bytes) -> dict[str, object]:
     if text.startswith(_LFS_POINTER):
         raise InputError("its config is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
     try:
-        config = json.loads(text, object_pairs_hook=_without_conflicts)
+        config = files.parse_json(text, object_pairs_hook=_without_conflicts)
     except json.JSONDecodeError as error:
         raise InputError(
             f"its config is not JSON at line {error.lineno}, column {error.colno} ({error.msg}; found "
             f"{quote(text[error.pos : error.pos + 20])}). JSON allows no comments or trailing commas. "
             "Correct it, or download it again."
         ) from None
-    except RecursionError:
-        raise InputError(f"its config is nested too deeply to be a model's. {_GIVE_A_CONFIG}") from None
-    except InputError:
-        raise
-    except ValueError:  # Python's limit on the digits of an integer
-        raise InputError("its config holds an integer with thousands of digits. Correct it.") from None
     if not isinstance(config, dict):
         raise InputError(f"its config holds {quote(config)}; it must hold one JSON object. {_GIVE_A_CONFIG}")
     return config

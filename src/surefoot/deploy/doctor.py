@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import platform
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -19,7 +18,7 @@ from surefoot.deploy import self_test
 from surefoot.deploy.deployment import Deployment, deployments_in, describe_spec
 from surefoot.deploy.model import Model
 from surefoot.devices import Gpu, gpu_of, resolve
-from surefoot.errors import SettingsError, SurefootError
+from surefoot.errors import SettingsError, SurefootError, warn
 from surefoot.runtime import finder
 from surefoot.runtime.cache import open_cache
 from surefoot.runtime.cuda_launch import driver_version
@@ -84,7 +83,7 @@ def examine(model: Model | None, limits: Limits, target: Gpu | None = None) -> R
         return report
 
     if local is None and target is None and (stores or not settings.COMPILE.get()):
-        warnings.warn("PyTorch sees no GPU, so no kernel was run. --target names the GPU to check for.", stacklevel=2)
+        warn("PyTorch sees no GPU, so no kernel was run. --target names the GPU to check for.")
     for deployment in deployments:
         _check_coverage(report, deployment, stores, driver[0] if driver and target is None else None)
     report.operations = _try_operations(_shapes(model, deployments), limits, device)

@@ -56,12 +56,7 @@ _LINEAR = ("linear_attention",)
 _MAMBA = ("mamba", *_LINEAR)
 _BLOCK_TYPES = {"layer_types": "layers_block_type"}
 _PLAIN_HEADS = ("num_key_value_heads", "head_dim")
-_GPT2_NAMES = {
-    "hidden_size": "n_embd",
-    "num_hidden_layers": "n_layer",
-    "num_attention_heads": "n_head",
-    "max_position_embeddings": "n_positions",
-}
+_GPT2_NAMES = {"hidden_size": "n_embd", "num_hidden_layers": "n_layer", "num_attention_heads": "n_head"}
 
 FAMILIES = {
     "llama": Family(Shape(32000, 4096, 32, 32)),

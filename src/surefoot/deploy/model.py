@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 import torch
 
 from surefoot import checks
-from surefoot.attention.kernels.arguments import LONGEST
 from surefoot.attention.spec import MAX_HEAD_DIM, MAX_HEADS, AttentionSpec
 from surefoot.deploy.config_file import read_config
 from surefoot.deploy.families import FAMILIES, MULTIMODAL, Family
@@ -22,12 +21,9 @@ _DTYPES = {checks.dtype_name(dtype): dtype for dtype in checks.FLOATS}
 
 @dataclass(frozen=True)
 class Model:
-    name: str  # as the user gave it
     family: str  # the text model's model_type
     layers: dict[AttentionSpec, int]  # each spec on one GPU, and how many layers have it, in order of first use
     vocab: int
-    dtype: torch.dtype
-    max_context: int | None  # the config's own limit, if it states one
     notes: tuple[str, ...]  # whole sentences, to be printed as warnings
 
 
@@ -67,10 +63,9 @@ def read_model(
         if not layers:
             raise InputError("none of its layers is an attention layer, so it needs no attention kernels.")
         vocab = config.integer("vocab_size", 1, _LARGEST)
-        max_context = config.optional_integer("max_position_embeddings", 1, LONGEST)
     except InputError as error:
         raise InputError(f"The model {name!r} cannot be served: {error}") from None
-    return Model(name, model_type, dict(layers), vocab, dtype, max_context, tuple(notes))
+    return Model(model_type, dict(layers), vocab, tuple(notes))
 
 
 def _text_model(whole: Fields) -> tuple[str, Fields, list[str]]:

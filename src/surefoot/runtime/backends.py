@@ -4,14 +4,13 @@ import functools
 import importlib.metadata
 import importlib.util
 import os
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import torch
 
 from surefoot.devices import Gpu, gpu_of
-from surefoot.errors import InputError, SettingsError
+from surefoot.errors import InputError, SettingsError, printable, warn
 from surefoot.settings import Setting
 
 
@@ -22,7 +21,7 @@ class Choice(NamedTuple):
 
     def explain(self, details: Iterable[str]) -> str:
         lost = (f"not {name}: {reason}" for name, reason in self.losers.items())
-        return "\n".join([f"backend: {self.name}", *(f"  {line}" for line in details), *lost])
+        return printable("\n".join([f"backend: {self.name}", *(f"  {line}" for line in details), *lost]))
 
 
 class Measured(NamedTuple):
@@ -62,7 +61,7 @@ def _fastest(obstacles: Mapping[str, str | None], device: torch.device, measured
         )
     name = next(name for name, obstacle in obstacles.items() if not obstacle)
     if name == "torch" and device.type == "cuda":
-        warnings.warn(f"Surefoot falls back to PyTorch, which is slower: {obstacles['triton']}.", stacklevel=2)
+        warn(f"Surefoot falls back to PyTorch, which is slower: {obstacles['triton']}.")
     return Choice(name, {other: why or f"{name} is faster" for other, why in obstacles.items() if other != name})
 
 

@@ -5,7 +5,6 @@ import functools
 import os
 import shutil
 import tempfile
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from surefoot import settings
-from surefoot.errors import BundleError
+from surefoot.errors import BundleError, warn
 from surefoot.runtime import files
 from surefoot.runtime.compiler import compile_variant
 from surefoot.runtime.store import VERSION, Binary, Store, editing
@@ -64,7 +63,7 @@ def writable_cache_dir() -> Path:
         folder = _temporary_cache_dir()
     except OSError:
         raise BundleError(f"{problem}, nor is any temporary folder. {advice}, or serve from a bundle.") from None
-    warnings.warn(f"{problem}, so kernels will be compiled again at the next start. {advice}.", stacklevel=2)
+    warn(f"{problem}, so kernels will be compiled again at the next start. {advice}.")
     return folder
 
 
@@ -86,5 +85,5 @@ def _compile_once(job: Job, will_do: Callable[[Binary], bool], folder: Path) -> 
             with editing(folder / KERNELS, disposable=True) as cache:
                 cache.add(*job, binary)
         except (OSError, NotImplementedError) as error:
-            warnings.warn(f"A compiled kernel could not be saved in {folder}: {files.reason(error)}.", stacklevel=2)
+            warn(f"A compiled kernel could not be saved in {folder}: {files.reason(error)}.")
         return Found(binary, compiled=True)

@@ -1,5 +1,6 @@
-"""Reading and writing the files of a store, which may be shared between hosts."""
+"""Reading files that may hold anything, and writing those of a store, which may be shared between hosts."""
 
+import json
 import os
 import stat
 import time
@@ -10,16 +11,52 @@ from pathlib import Path
 from typing import Any
 
 MAX_BYTES = 32 << 20
+MAX_DEPTH = 64  # of JSON's lists and objects
+_TOO_DEEP = f"nested more than {MAX_DEPTH} deep"
 _PAUSES = (0.01, 0.1)  # seconds before each further try
 
 
-def read(path: Path) -> bytes:
-    status = path.stat()
-    if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for a writer
-        raise ValueError("not a regular file")
-    if status.st_size > MAX_BYTES:
-        raise ValueError(f"larger than {MAX_BYTES >> 20} MiB")
-    return path.read_bytes()
+class LimitError(ValueError):
+    """The message completes "the file is ..."."""
+
+
+def read(path: Path, max_bytes: int = MAX_BYTES) -> bytes:
+    if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for a writer
+        raise LimitError("not a regular file")
+    with path.open("rb") as file:
+        content = file.read(max_bytes + 1)
+    if len(content) > max_bytes:
+        raise LimitError(f"larger than {max_bytes >> 20} MiB")
+    return content
+
+
+def parse_json(content: str | bytes, **options: Any) -> Any:
+    """The result is shallow enough to be printed, compared or written again, all of which recurse."""
+    try:
+        value = json.loads(content, **options)
+    except RecursionError:
+        raise LimitError(_TOO_DEEP) from None
+    except ValueError as error:
+        if type(error) is not ValueError:  # only Python's limit on digits has no class of its own
+            raise
+        raise LimitError("spoilt by an integer with thousands of digits") from None
+    level: list[Any] = [[value]]
+    for _ in range(MAX_DEPTH + 1):
+        members = (member for each in level for member in (each.values() if isinstance(each, dict) else each))
+        level = [member for member in members if isinstance(member, (dict, list))]
+    if level:
+        raise LimitError(_TOO_DEEP)
+    return value
+
+
+def read_json(path: Path) -> Any:
+    """Raises only OSError and ValueError."""
+    return parse_json(read(path))
+
+
+def write_json(path: Path, value: object) -> None:
+    """Equal values give equal bytes."""
+    write(path, json.dumps(value, indent=1, sort_keys=True).encode() + b"\n")
 
 
 def write(path: Path, content: bytes) -> None:

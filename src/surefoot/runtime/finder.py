@@ -2,7 +2,6 @@
 
 import functools
 import shlex
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import NamedTuple
 
 from surefoot import settings
 from surefoot.devices import Gpu, target_of
-from surefoot.errors import BundleError
+from surefoot.errors import BundleError, warn
 from surefoot.runtime.cache import KERNELS, Found, Job, compile_all, open_cache
 from surefoot.runtime.compiler import triton_version
 from surefoot.runtime.store import Binary, Store, too_new
@@ -40,7 +39,7 @@ def find(variants: Sequence[Variant], gpu: Gpu, driver: int | None = None, *, qu
         raise BundleError(f"{problem}\n{describe_misses(missing.values())}\n{how_to_build(gpu, stores)}")
     if misses and stores and not quiet:
         problem = f"No bundle supplies these kernels for {gpu.arch}, so they come from the cache or the compiler."
-        warnings.warn(f"{problem}\n{describe_misses(misses.values())}\n{how_to_build(gpu, stores)}", stacklevel=2)
+        warn(f"{problem}\n{describe_misses(misses.values())}\n{how_to_build(gpu, stores)}")
 
     found = {variant: Found(binary, compiled=False) for variant, binary in binaries.items()}
     if missing:

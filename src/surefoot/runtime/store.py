@@ -55,8 +55,8 @@ class Store:
         except OSError as error:
             raise BundleError(f"{folder} cannot be opened: {files.reason(error)}.") from None
         try:
-            manifest = json.loads(files.read(folder / MANIFEST))
-        except (OSError, ValueError, RecursionError) as error:
+            manifest = files.read_json(folder / MANIFEST)
+        except (OSError, ValueError) as error:
             raise BundleError(f"{folder} holds no readable {MANIFEST}: {files.reason(error)}.") from None
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             raise BundleError(f"{folder} holds a {MANIFEST} that is not Surefoot's.")
@@ -153,7 +153,7 @@ def editing(folder: Path, *, disposable: bool = False) -> Iterator[Store]:
         before = store.file_names()
         yield store
         manifest = {"format": FORMAT, "version": VERSION, "kernels": store.entries, "deployments": store.deployments}
-        files.write(folder / MANIFEST, json.dumps(manifest, indent=1, sort_keys=True).encode() + b"\n")
+        files.write_json(folder / MANIFEST, manifest)
         dropped = before - store.file_names()
         for path in [*(path for path in folder.glob("*.cubin") if path.name in dropped), *files.drafts(folder)]:
             with suppress(OSError):

@@ -4,19 +4,18 @@ import functools
 import hashlib
 import inspect
 import threading
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from surefoot import settings
+from surefoot import checks, settings
 from surefoot.devices import is_capturing
-from surefoot.errors import BundleError, InputError
+from surefoot.errors import BundleError, InputError, failure, printable, warn
 from surefoot.tuning import table, trials
 from surefoot.tuning.decision import Decision
 from surefoot.tuning.launches import Call, TrialOptions, innermost, is_interpreted
-from surefoot.tuning.pruning import Config, failure, name_of, prune
+from surefoot.tuning.pruning import Config, name_of, prune
 
 
 def autotune(
@@ -102,7 +101,7 @@ class TunedKernel:
         """For each key launched so far: the config that runs and why, and what became of the others."""
         state = f"{settings.AUTOTUNE.name} is {settings.AUTOTUNE.show()}"
         lines = [f"{self.__name__}: {len(self.configs)} configs; {state}", f"default: {name_of(self._default)}"]
-        return "\n".join([*lines, *(decision.explain() for decision in list(self._decisions.values()))])
+        return printable("\n".join([*lines, *(decision.explain() for decision in list(self._decisions.values()))]))
 
     def _decision_for(self, call: Call) -> Decision:
         named = call.named
@@ -117,7 +116,7 @@ class TunedKernel:
 
     def _decide(self, call: Call, bucket: tuple[object, ...]) -> Decision:
         values = (f"{name}={value!r}" for name, value in zip(self.keys, bucket, strict=False))
-        dtypes = (str(dtype).removeprefix("torch.") for dtype in bucket[len(self.keys) :] if dtype is not None)
+        dtypes = (checks.dtype_name(dtype) for dtype in bucket[len(self.keys) :] if dtype is not None)
         key = table.Key(_name_of_device(call.device), self._identity, ", ".join([*values, *dtypes]))
 
         kept, dropped, problem = prune(self.configs, self._default, self._pruners, call.positional, call.keywords)
@@ -183,7 +182,7 @@ class TunedKernel:
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
-            warnings.warn(f"{self.__name__}: {message}", stacklevel=2)
+            warn(f"{self.__name__}: {message}")
 
     @functools.cached_property
     def _identity(self) -> str:

@@ -1,6 +1,5 @@
 """The trials of one subject so far, kept in the cache so that an interrupted run resumes."""
 
-import json
 import math
 from contextlib import suppress
 from pathlib import Path
@@ -18,14 +17,14 @@ class Journal:
         self._path = folder / "trials-v1" / f"{key.digest()}.json"
         self.outcomes: dict[str, Trial | str] = {}  # the times, or what went wrong
         if not fresh:
-            with suppress(OSError, ValueError, OverflowError, TypeError, AttributeError, RecursionError):
-                self.outcomes = {name: _parse(each) for name, each in json.loads(files.read(self._path)).items()}
+            with suppress(OSError, ValueError, OverflowError, TypeError, AttributeError):
+                self.outcomes = {name: _parse(each) for name, each in files.read_json(self._path).items()}
 
     def record(self, name: str, outcome: Trial | str) -> None:
         self.outcomes[name] = outcome
         with suppress(OSError):
             self._path.parent.mkdir(exist_ok=True)
-            files.write(self._path, json.dumps(self.outcomes).encode())
+            files.write_json(self._path, self.outcomes)
 
 
 def _parse(outcome: str | list[list[list[float]]]) -> Trial | str:

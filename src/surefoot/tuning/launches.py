@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 
 from surefoot.devices import resolve
+from surefoot.errors import failure
 from surefoot.runtime.loader import count_trial
 from surefoot.tuning import trials
-from surefoot.tuning.pruning import Config, failure, name_of
+from surefoot.tuning.pruning import Config, name_of
 from surefoot.tuning.timing import Time
 
 

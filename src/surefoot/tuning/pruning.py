@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from surefoot.errors import failure
+
 Config = Any  # a triton.Config
 
 
@@ -14,13 +16,6 @@ class Pruned(NamedTuple):
 
 def name_of(config: Config) -> str:
     return ", ".join(f"{name}={value!r}" for name, value in config.all_kwargs().items())
-
-
-def failure(error: Exception) -> str:
-    """A compiler's message ends with its point."""
-    while error.__cause__ is not None and isinstance(error.__cause__, Exception):
-        error = error.__cause__
-    return f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}".removesuffix(": ")
 
 
 def prune(

@@ -1,7 +1,6 @@
 """Tunes Surefoot's own subjects: screens the candidates, tries each against the default, and stores the winner."""
 
 import time
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,12 +10,11 @@ import torch
 
 from surefoot import settings
 from surefoot.devices import is_capturing
-from surefoot.errors import SettingsError
+from surefoot.errors import SettingsError, failure, warn
 from surefoot.runtime.cache import writable_cache_dir
 from surefoot.runtime.loader import count_trial
 from surefoot.tuning import table
 from surefoot.tuning.journal import Journal
-from surefoot.tuning.pruning import failure
 from surefoot.tuning.screening import Screened, build_all, screen
 from surefoot.tuning.subject import Subject, Trial, forget_stored, key_of, stored
 from surefoot.tuning.worker import TRIAL_SECONDS, Worker, may_pass
@@ -74,7 +72,7 @@ def tune_missing(subjects: Sequence[Subject], device: torch.device) -> None:
     except Exception as error:
         problems = [failure(error)]
     if problems:
-        warnings.warn(f"Tuning failed, so the defaults are used. {'; '.join(problems)}.", stacklevel=3)
+        warn(f"Tuning failed, so the defaults are used. {'; '.join(problems)}.", stacklevel=3)
 
 
 def tune(subjects: Sequence[Subject], device: torch.device, run: Run) -> Iterator[Outcome]:

@@ -4,23 +4,21 @@
 """
 
 import hashlib
-import json
 import os
-import warnings
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from surefoot import settings
+from surefoot.errors import warn
 from surefoot.runtime import files
 from surefoot.runtime.cache import writable_cache_dir
 
 FORMAT = "surefoot-tuning"
 VERSION = 1
 FILE = f"tuning-v{VERSION}.json"
-
-Results = dict[str, dict[str, dict[str, Any]]]
 
 
 class Key(NamedTuple):
@@ -71,7 +69,7 @@ class Turn(NamedTuple):
             with files.locked_if_possible(self.folder / "locks" / FILE):
                 add_to(self.folder, {self.key: result})
         except OSError as error:
-            warnings.warn(f"A tuning result could not be saved in {self.folder}: {files.reason(error)}.", stacklevel=2)
+            warn(f"A tuning result could not be saved in {self.folder}: {files.reason(error)}.")
 
 
 @contextmanager
@@ -85,43 +83,50 @@ def turn_to_tune(key: Key, patience: float = 300) -> Iterator[Turn]:
 def results_in(folder: Path) -> dict[Key, Result]:
     """A table that cannot be read counts as empty, with a warning."""
     try:
-        results = _read(folder / FILE)
+        return _read(folder / FILE)
     except (OSError, ValueError) as error:
-        warnings.warn(f"The tuning table {folder / FILE} is ignored: {files.reason(error)}.", stacklevel=2)
+        warn(f"The tuning table {folder / FILE} is ignored: {files.reason(error)}.")
         return {}
-    return {
-        Key(gpu, kernel, bucket): Result(found["winner"], found["us"], found["default_us"])
-        for gpu, kernels in results.items()
-        for kernel, buckets in kernels.items()
-        for bucket, found in buckets.items()
-    }
 
 
 def add_to(folder: Path, added: Mapping[Key, Result]) -> None:
     """The caller keeps other writers out. A damaged table is replaced."""
     try:
-        results = _read(folder / FILE)
+        held = _read(folder / FILE)
     except ValueError:
-        results = {}
-    for (gpu, kernel, bucket), result in added.items():
+        held = {}
+    results: dict[str, Any] = {}
+    for (gpu, kernel, bucket), result in {**held, **added}.items():
         results.setdefault(gpu, {}).setdefault(kernel, {})[bucket] = result._asdict()
-    table = {"format": FORMAT, "version": VERSION, "results": results}
-    files.write(folder / FILE, json.dumps(table, indent=1, sort_keys=True).encode() + b"\n")
+    files.write_json(folder / FILE, {"format": FORMAT, "version": VERSION, "results": results})
 
 
-def _read(path: Path) -> Results:
+def _read(path: Path) -> dict[Key, Result]:
     """Empty if there is no table, and a ValueError if it is damaged."""
-    if not os.path.exists(path):
+    if not os.path.lexists(path):
         return {}
+    table = files.read_json(path)
     try:
-        table = json.loads(files.read(path))
         if (table["format"], table["version"]) != (FORMAT, VERSION):
             raise ValueError(f"it is not version {VERSION} of Surefoot's format")
-        results: Results = table["results"]
-        for result in (each for kernels in results.values() for kernel in kernels.values() for each in kernel.values()):
-            typed = isinstance(result["winner"], str) and isinstance(result["us"], float)
-            if not typed or not isinstance(result["default_us"], float | None):
-                raise TypeError
-    except (TypeError, KeyError, AttributeError, RecursionError):
+        return {
+            Key(gpu, kernel, bucket): _result(found["winner"], found["us"], found["default_us"])
+            for gpu, kernels in table["results"].items()
+            for kernel, buckets in kernels.items()
+            for bucket, found in buckets.items()
+        }
+    except (TypeError, KeyError, AttributeError):
         raise ValueError("it is damaged") from None
-    return results
+
+
+def _result(winner: object, us: object, default_us: object) -> Result:
+    if not isinstance(winner, str):
+        raise ValueError(f"it gives {winner!r:.40} as a winner's name")
+    return Result(winner, _time(us), None if default_us is None else _time(default_us))
+
+
+def _time(value: object) -> float:
+    """Some JSON writers save 12.0 as 12."""
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= sys.float_info.max:
+        raise ValueError(f"it gives {value!r:.40} as a time")
+    return float(value)

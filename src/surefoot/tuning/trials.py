@@ -1,5 +1,6 @@
 """Timing a launch without a trace in its tensors, and deciding whether a gain is more than noise."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -18,7 +19,10 @@ _CPU_RUNS = 3
 
 def measure(launch: Callable[[], object], timer: Timer) -> Time:
     found = timer(launch, quantiles=_QUANTILES)
-    return Time(*(1e3 * float(each) for each in (found if isinstance(found, Iterable) else [found] * 3)))
+    taken = Time(*(1e3 * float(each) for each in (found if isinstance(found, Iterable) else [found] * 3)))
+    if not 0 <= taken.median < math.inf:  # a table could not hold it
+        raise ValueError(f"the timer gave {found!r}")
+    return taken
 
 
 def winner_among(times: Mapping[str, Time], default: str) -> str:

@@ -10,8 +10,8 @@ from multiprocessing.connection import Connection
 
 import torch
 
+from surefoot.errors import failure
 from surefoot.runtime.compiler import child_environment
-from surefoot.tuning.pruning import failure
 from surefoot.tuning.subject import Subject, Trial
 
 _START_SECONDS = 120  # PyTorch, from a cold disk
