@@ -1,5 +1,6 @@
 """Tuning attention and the sampler: when it happens, and what a stored result changes."""
 
+import pickle
 import shutil
 
 import pytest
@@ -12,8 +13,9 @@ from surefoot.devices import GPUS, gpu_of, resolve
 from surefoot.runtime import backends
 from surefoot.runtime.cache import KERNELS
 from surefoot.sampling.tuning import SamplerBackends
-from surefoot.tuning import search, table
+from surefoot.tuning import search, table, timing
 from surefoot.tuning.subject import forget_stored, key_of
+from surefoot.tuning.worker import Worker
 from tests.attention.scenario import Scenario
 from tests.integrations.models import miniature_pair
 from tests.support import DEVICE, HAS_HOPPER, capture, ints
@@ -139,9 +141,17 @@ def test_a_trial_notices_wrong_numbers(monkeypatch):
         SamplerBackends(5000, GPU).try_out("torch", "triton", device)
 
 
+def try_out_here(worker, subject, default, candidate):
+    """A worker's interpreter is several times slower than the one that conftest.py has patched."""
+    return pickle.loads(pickle.dumps(subject)).try_out(default, candidate, torch.device("cpu"))
+
+
 def test_tuning_happens_at_construction_once_and_never_in_a_call(tuning, cache, monkeypatch, tmp_path):
     every = Lane.candidates
     monkeypatch.setattr(Lane, "candidates", lambda self: every(self)[:2])  # the worker has them all
+    if DEVICE == "cpu":
+        monkeypatch.setattr(Worker, "try_out", try_out_here)
+        monkeypatch.setattr(timing, "_WARM_UP_REPLAYS", 0)
     scenario, before = Scenario([(1, 20)], heads=(1, 1), dim=16), sf.stats()["trials"]
     scenario.check("triton")
     assert sf.stats()["trials"] == before
