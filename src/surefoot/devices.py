@@ -63,8 +63,9 @@ def resolve(device: DeviceLike) -> torch.device:
         raise InputError(f"device is {device!r}, but PyTorch sees {torch.cuda.device_count()} GPUs; try 'cpu'.")
     try:
         return torch.empty(0, device=found).device
-    except (RuntimeError, AssertionError, ImportError):
-        raise InputError(f"device is {device!r}, which this build of PyTorch cannot use; try 'cpu'.") from None
+    except (RuntimeError, AssertionError, ImportError) as error:  # among others, in a fork made after CUDA started
+        cause = str(error).partition("\n")[0][:200].rstrip(".")
+        raise InputError(f"device is {device!r}, which PyTorch cannot use here: {cause}.") from None
 
 
 @functools.cache

@@ -10,7 +10,7 @@ import surefoot as sf
 from surefoot.deploy import bundle
 from surefoot.deploy.deployment import Deployment
 from surefoot.devices import GPUS, Gpu, target_of
-from surefoot.runtime import cuda_launch, finder, loader
+from surefoot.runtime import cuda_driver, cuda_launch, finder, loader
 from surefoot.sampling import backends, operators, triton_backend
 from tests.deploy.bundles import edit_manifest, edit_source_of, stand_in_for_the_compiler
 from tests.support import DEVICE
@@ -56,8 +56,9 @@ def folder(compiled, monkeypatch, tmp_path):
 @pytest.fixture
 def driver(monkeypatch):
     driver = Driver()
-    monkeypatch.setattr(cuda_launch, "_driver", lambda: driver)
-    monkeypatch.setattr(cuda_launch, "_primary_context", cuda_launch._primary_context.__wrapped__)
+    for module in (cuda_driver, cuda_launch):
+        monkeypatch.setattr(module, "library", lambda: driver)
+    monkeypatch.setattr(cuda_launch, "primary_context", cuda_driver.primary_context.__wrapped__)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
     monkeypatch.setattr(loader, "gpu_of", lambda device: driver.gpu)
     monkeypatch.setattr(loader, "_kernels", {})

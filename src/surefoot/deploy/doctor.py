@@ -21,7 +21,7 @@ from surefoot.devices import Gpu, gpu_of, resolve
 from surefoot.errors import SettingsError, SurefootError, warn
 from surefoot.runtime import finder
 from surefoot.runtime.cache import open_cache
-from surefoot.runtime.cuda_launch import driver_version
+from surefoot.runtime.cuda_driver import driver_version
 from surefoot.runtime.loader import stats
 from surefoot.runtime.store import Store
 from surefoot.sampling.sampler import Sampler

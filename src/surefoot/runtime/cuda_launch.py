@@ -4,13 +4,13 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from surefoot.errors import BundleError, SurefootError
+from surefoot.errors import BundleError
+from surefoot.runtime.cuda_driver import check, entered, library, primary_context
 from surefoot.runtime.store import Binary
 from surefoot.runtime.variant import Grid, Type, Variant
 
@@ -19,10 +19,6 @@ _SCRATCH_POINTERS = 2
 _ZERO_BYTES = 8
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # of CUfunction_attribute
 _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6  # of CUlaunchAttributeID
-_UNSIGNED_TYPES = {1: 0, 2: 1}  # of CUtensorMapDataType, by size
-_SWIZZLES = {32: 1, 64: 2, 128: 3}  # of CUtensorMapSwizzle, by width
-_NOT_INTERLEAVED = _FILL_WITH_ZEROS = 0
-_L2_PROMOTION = 2  # 128 bytes
 
 
 class _LaunchAttribute(ctypes.Structure):
@@ -56,7 +52,7 @@ class _Launch:
         offsets, start = _offsets(kernel.variant, zero=len(buffer) - _ZERO_BYTES), ctypes.addressof(buffer)
         table = (ctypes.c_void_p * len(offsets))(*(start + offset for offset in offsets))
         self.run = functools.partial(
-            _driver().cuLaunchKernelEx, ctypes.byref(self._config), kernel.function, table, None
+            library().cuLaunchKernelEx, ctypes.byref(self._config), kernel.function, table, None
         )
 
     def aim_at(self, grid: Grid, stream: int) -> None:
@@ -73,14 +69,14 @@ class _Launcher:
         layout = struct.Struct("".join(map(_code, variant.types)) + "0q")
         self._buffer = ctypes.create_string_buffer(layout.size + _ZERO_BYTES)
         self._pack = functools.partial(layout.pack_into, memoryview(self._buffer), 0)
-        self._name, self._device, self._context = variant.function, device, _primary_context(device)
+        self._name, self._device, self._context = variant.function, device, primary_context(device)
         self._current, self._handle = ctypes.c_void_p(), self._context.value
-        self._read_current = functools.partial(_driver().cuCtxGetCurrent, ctypes.byref(self._current))
+        self._read_current = functools.partial(library().cuCtxGetCurrent, ctypes.byref(self._current))
         self._stream_of, self._lock = torch._C._cuda_getCurrentRawStream, threading.Lock()
 
     def _run_in_context(self, *launches: _Launch) -> int:
         """For when another device is current, or this thread has not used CUDA yet."""
-        with _entered(self._context):
+        with entered(self._context):
             return next(filter(None, (launch.run() for launch in launches)), 0)
 
 
@@ -101,17 +97,17 @@ class CudaKernel(_Launcher):
             self._read_current()
             status = launch.run() if self._current.value == self._handle else self._run_in_context(launch)
         if status:
-            _check(status, f"Launching {self._name}")
+            check(status, f"Launching {self._name}")
 
     def _load(self, variant: Variant, binary: Binary) -> ctypes.c_void_p:
         module, function = ctypes.c_void_p(), ctypes.c_void_p()
-        with _entered(self._context):
+        with entered(self._context):
             status = (
-                _driver().cuModuleLoadData(ctypes.byref(module), binary.image)
-                or _driver().cuModuleGetFunction(ctypes.byref(function), module, binary.symbol.encode())
-                or _driver().cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes)
+                library().cuModuleLoadData(ctypes.byref(module), binary.image)
+                or library().cuModuleGetFunction(ctypes.byref(function), module, binary.symbol.encode())
+                or library().cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes)
             )
-        _check(status, f"Loading {variant.describe()}, built with {binary.toolchain},", BundleError)
+        check(status, f"Loading {variant.describe()}, built with {binary.toolchain},", BundleError)
         return function
 
 
@@ -134,7 +130,7 @@ class CudaPair(_Launcher):
             is_current = self._current.value == self._handle
             status = first.run() or second.run() if is_current else self._run_in_context(first, second)
         if status:
-            _check(status, f"Launching {self._name}")
+            check(status, f"Launching {self._name}")
 
 
 def _code(kind: Type) -> str:
@@ -153,70 +149,3 @@ def _offsets(variant: Variant, zero: int) -> list[int]:
         codes += _code(kind)
         offsets += [struct.calcsize(codes) - struct.calcsize(_code(kind))] + [zero] * 2 * kind.map_rank
     return offsets + [zero] * _SCRATCH_POINTERS
-
-
-def encode_tensor_map(
-    device: int, address: int, itemsize: int, shape: Sequence[int], strides: Sequence[int], box: Sequence[int]
-) -> bytes:
-    """A TMA descriptor. ``strides`` count elements and leave out the last, which is 1.
-
-    Outside ``shape`` it reads zeros. A row of the box is 32, 64 or 128 bytes, and is swizzled at that width.
-    """
-    rank, buffer = len(shape), ctypes.create_string_buffer(256)
-    aligned = ctypes.addressof(buffer) + -ctypes.addressof(buffer) % 128
-    sizes, counts = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
-    with _entered(_primary_context(device)):
-        status = _driver().cuTensorMapEncodeTiled(
-            ctypes.c_void_p(aligned),
-            _UNSIGNED_TYPES[itemsize],
-            rank,
-            ctypes.c_void_p(address),
-            sizes(*reversed(shape)),
-            sizes(*(stride * itemsize for stride in reversed(strides))),
-            counts(*reversed(box)),
-            counts(*[1] * rank),
-            _NOT_INTERLEAVED,
-            _SWIZZLES[box[-1] * itemsize],
-            _L2_PROMOTION,
-            _FILL_WITH_ZEROS,
-        )
-    _check(status, f"Describing a tensor of shape {list(shape)} and strides {list(strides)} to the GPU")
-    return ctypes.string_at(aligned, 128)
-
-
-def driver_version() -> tuple[int, int]:
-    """The newest CUDA that the driver knows, as in (12, 8)."""
-    version = ctypes.c_int()
-    _check(_driver().cuDriverGetVersion(ctypes.byref(version)), "Asking for the driver's version")
-    return version.value // 1000, version.value % 1000 // 10
-
-
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    torch.cuda.init()
-    return ctypes.CDLL("libcuda.so.1")
-
-
-@functools.cache
-def _primary_context(index: int) -> ctypes.c_void_p:
-    """The context that PyTorch uses too."""
-    device, context = ctypes.c_int(), ctypes.c_void_p()
-    _check(_driver().cuDeviceGet(ctypes.byref(device), index), f"Finding GPU {index}")
-    _check(_driver().cuDevicePrimaryCtxRetain(ctypes.byref(context), device), f"Opening GPU {index}")
-    return context
-
-
-@contextmanager
-def _entered(context: ctypes.c_void_p) -> Iterator[None]:
-    _check(_driver().cuCtxPushCurrent_v2(context), "Entering the GPU's context")
-    try:
-        yield
-    finally:
-        _driver().cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
-
-
-def _check(status: int, action: str, error: type[SurefootError] = SurefootError) -> None:
-    if status:
-        text = ctypes.c_char_p()
-        _driver().cuGetErrorString(status, ctypes.byref(text))
-        raise error(f"{action} failed with CUDA error {status}: {(text.value or b'unknown').decode()}.")

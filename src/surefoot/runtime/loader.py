@@ -10,7 +10,8 @@ from surefoot.devices import INTERPRETER, Gpu, gpu_of
 from surefoot.errors import BundleError
 from surefoot.runtime import finder
 from surefoot.runtime.cache import writable_cache_dir
-from surefoot.runtime.cuda_launch import CudaKernel, CudaPair, driver_version
+from surefoot.runtime.cuda_driver import driver_version
+from surefoot.runtime.cuda_launch import CudaKernel, CudaPair
 from surefoot.runtime.variant import Grid, Kernel, Pair, Variant
 
 _kernels: dict[tuple[Variant, torch.device], Kernel] = {}

@@ -51,7 +51,7 @@ def stride(multiple_of: int = 1) -> Type:
 
 
 def tensor_map(dtype: object, box: tuple[int, ...], swizzle: int) -> Type:
-    """A TMA descriptor, for Gluon. Its value is the 128 bytes from `cuda_launch.encode_tensor_map`."""
+    """A TMA descriptor, for Gluon. Its value is the 128 bytes from `encode_tensor_map`."""
     element = _ELEMENTS[str(dtype).removeprefix("torch.")]
     bits = 8 if element.startswith("fp8") else int(element[-2:])
     return Type(f"tensordesc<{element}{list(box)},NVMMASharedLayout({swizzle}, {bits}, rank={len(box)})>", 1, len(box))

@@ -12,7 +12,7 @@ from surefoot.attention.triton_backend import Arguments, TritonBackend
 from surefoot.attention.variants import AttentionVariants
 from surefoot.attention.workspace import Layout
 from surefoot.devices import Gpu
-from surefoot.runtime.cuda_launch import encode_tensor_map
+from surefoot.runtime.tensor_map import encode_tensor_map
 
 _DECODERS = 0.33  # the share of the SMs that begin on a mixed batch's decodes: about what it takes to saturate memory
 
