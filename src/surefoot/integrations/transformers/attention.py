@@ -16,6 +16,7 @@ from surefoot.attention.one_call import paged_attention
 from surefoot.attention.server import PagedAttention
 from surefoot.attention.spec import AttentionSpec, Limits
 from surefoot.errors import InputError
+from surefoot.integrations.transformers.gradients import refusing_backward
 from surefoot.integrations.transformers.masks import ADVICE, Mask
 from surefoot.runtime.variant import next_power_of_2
 from surefoot.tuning.search import within_a_call
@@ -67,7 +68,7 @@ def attention_forward(
     softcap, sinks = options.get("softcap"), options.get("s_aux")
     sinks = None if sinks is None else sinks.detach().float().reshape(-1)
 
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():  # building a PagedAttention cannot be traced, so each layer plans for itself
         out = paged_attention(
             q, cache, mask.batch, scale=scaling, causal=mask.causal, window=mask.window, softcap=softcap, sinks=sinks
         )
@@ -85,7 +86,7 @@ def attention_forward(
         )
         out = _planned(mask, spec, q.device)(aligned(q), cache, scale=scaling, sinks=sinks)
     if torch.is_grad_enabled():
-        out = _NoBackward.apply(out, query, key, value)  # type: ignore[no-untyped-call, unused-ignore]
+        out = refusing_backward(out, query, key, value)
     return out.view(rows, tokens, heads, head_dim), None
 
 
@@ -107,12 +108,13 @@ def _mask_for(module: torch.nn.Module, query: Tensor, key: Tensor, mask: object,
             "The attention mask is a ready-made tensor, and Surefoot does not support custom masks. Pass a 2-D "
             f"padding mask. If the model built this one itself: {ADVICE}"
         )
-    if (mask.batch.seq_lens.shape[0], mask.queries) != (query.shape[0], query.shape[2]):
+    if (mask.requests, mask.queries) != (query.shape[0], query.shape[2]):
         raise InputError(f"The model's mask was made for other queries than the {list(query.shape)} it has. {ADVICE}")
     return mask
 
 
 def _as_pages(states: Tensor) -> Tensor:
+    """[batch, heads, keys, head_dim] as a cache with one page for each row of the batch."""
     pages = states.transpose(1, 2)
     return pages if pages.stride(-1) == 1 else pages.contiguous()
 
@@ -120,13 +122,12 @@ def _as_pages(states: Tensor) -> Tensor:
 def _planned(mask: Mask, spec: AttentionSpec, device: torch.device) -> PagedAttention:
     """The first layer of a kind plans the step, and the others use its plan."""
     if (spec, device) not in mask.plans:
-        batch = mask.batch
-        requests = batch.seq_lens.shape[0]
-        tokens = next_power_of_2(requests * mask.queries)
-        limits = Limits(max_requests=next_power_of_2(requests), max_tokens=tokens, max_context=LONGEST)
+        # Rounded up, so that a few engines serve batches of every size.
+        requests, tokens = next_power_of_2(mask.requests), next_power_of_2(mask.requests * mask.queries)
+        limits = Limits(max_requests=requests, max_tokens=tokens, max_context=LONGEST)
         with within_a_call():
             attention = PagedAttention(spec, limits, device=device)
-        attention.plan(_moved(batch, device))
+        attention.plan(_moved(mask.batch, device))
         mask.plans[spec, device] = attention
         if (seen := _backends_seen.get()) is not None:
             seen.add(attention.backend)
@@ -138,25 +139,3 @@ def _moved(batch: Batch, device: torch.device) -> Batch:
     assert batch.kv_starts is not None
     tensors = (tensor.to(device) for tensor in (batch.cu_seqlens_q, batch.seq_lens, batch.block_table))
     return Batch(*tensors, kv_starts=batch.kv_starts.to(device), max_query_len=batch.max_query_len)
-
-
-class _NoBackward(torch.autograd.Function):
-    """A forward pass with gradients on is harmless, but a backward pass that skipped attention would be wrong."""
-
-    @staticmethod
-    def forward(context: Any, out: Tensor, *inputs: Tensor) -> Tensor:
-        context.save_for_backward(*inputs)
-        return out.clone()  # autograd would forbid the model to change a view in place
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *(_refuse_gradient(gradient, source) for source in context.saved_tensors)
-
-
-@torch.library.custom_op("surefoot::refuse_gradient", mutates_args=())
-def _refuse_gradient(gradient: Tensor, source: Tensor) -> Tensor:
-    """An operator, so that torch.compile can trace the backward pass, and only running it fails."""
-    raise InputError(f"Surefoot's attention has no backward pass. {ADVICE}")
-
-
-_refuse_gradient.register_fake(lambda gradient, source: torch.empty_like(source))

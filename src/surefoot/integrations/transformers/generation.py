@@ -16,7 +16,9 @@ from surefoot.integrations.transformers.loading import not_served
 from surefoot.integrations.transformers.stepping import GraphStepper, Stepper
 from surefoot.sampling.sampler import Sampler
 
-# Filters that a generation_config may hold and the sampler lacks, each with the value that turns it off.
+# The sampler's filters, each with the value that turns it off.
+_FILTERS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+# Likewise, those that a generation_config may hold and the sampler lacks.
 _OTHER_FILTERS = {"typical_p": 1.0, "epsilon_cutoff": 0.0, "eta_cutoff": 0.0, "top_h": None}
 
 
@@ -32,8 +34,7 @@ class Sampling:
 
     def resolved(self, defaults: Any) -> dict[str, Any]:
         """The sampler's arguments. A model is greedy unless its config says do_sample or a filter was asked for."""
-        off = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
-        asked = {name: getattr(self, name) for name in off if getattr(self, name) is not None}
+        asked = _filters_set_in(self)
         if not asked and not defaults.do_sample:
             return {"temperature": 0.0, "seeds": 0}
         for name, neutral in _OTHER_FILTERS.items():
@@ -41,8 +42,11 @@ class Sampling:
                 warnings.warn(
                     f"The model's {name} is not applied: Surefoot's sampler has no such filter.", stacklevel=2
                 )
-        own = {name: getattr(defaults, name) for name in off if getattr(defaults, name, None) is not None}
-        return off | own | asked | {"seeds": self.seed}
+        return _FILTERS | _filters_set_in(defaults) | asked | {"seeds": self.seed}
+
+
+def _filters_set_in(options: object) -> dict[str, Any]:
+    return {name: value for name in _FILTERS if (value := getattr(options, name, None)) is not None}
 
 
 class Generation(NamedTuple):

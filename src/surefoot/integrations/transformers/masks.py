@@ -17,6 +17,7 @@ MaskFunction = Callable[..., Any]
 
 ADVICE = "Load the model with another attn_implementation."
 _USED_AS_TENSOR = f"This model computes with its attention mask itself, so Surefoot cannot serve it. {ADVICE}"
+# Only their code matters, which is the same for every window.
 _SLIDING = masking_utils.sliding_window_causal_mask_function(1)
 _WINDOW_OVERLAY = masking_utils.sliding_window_overlay(1)
 
@@ -31,15 +32,17 @@ class Mask:
     ndim = 4  # so that models hand it on, as they would a finished mask
 
     def __init__(self, starts: Tensor, lengths: Tensor, queries: int, causal: bool, window: int | None) -> None:
-        rows = torch.arange(starts.shape[0] + 1, dtype=torch.int32, device=starts.device)
+        """``starts`` and ``lengths`` place each request's keys in its row. Every request has ``queries`` queries."""
+        self.requests, self.queries, self.causal, self.window = starts.shape[0], queries, causal, window
+        rows = torch.arange(self.requests + 1, dtype=torch.int32, device=starts.device)
         self.batch = Batch(
             rows * queries, lengths.int(), rows[:-1, None], kv_starts=starts.int(), max_query_len=queries
         )
-        self.queries, self.causal, self.window = queries, causal, window
         self.plans: dict[tuple[AttentionSpec, torch.device], PagedAttention] = {}  # shared by the step's layers
 
     @classmethod
     def whole(cls, query: Tensor, key: Tensor, causal: bool, window: int | None) -> "Mask":
+        """For a layer that was given no mask: every slot holds a key."""
         starts = query.new_zeros(query.shape[0], dtype=torch.int32)
         return cls(starts, starts + key.shape[2], query.shape[2], causal, window)
 
@@ -52,11 +55,11 @@ class Mask:
         raise _UsedAsTensorError(_USED_AS_TENSOR)
 
     def __getitem__(self, index: object) -> NoReturn:
-        _refuse_use_as_tensor()
+        raise InputError(_USED_AS_TENSOR)
 
     @classmethod
     def __torch_function__(cls, *_: object, **__: object) -> NoReturn:
-        _refuse_use_as_tensor()
+        raise InputError(_USED_AS_TENSOR)
 
 
 def describe_mask(
@@ -134,7 +137,3 @@ def _require(condition: Tensor, message: str) -> None:
         torch._assert_async(condition, message)  # a graph cannot wait for the answer, but it can stop the run
     elif not condition:
         raise InputError(message)
-
-
-def _refuse_use_as_tensor() -> NoReturn:
-    raise InputError(_USED_AS_TENSOR)

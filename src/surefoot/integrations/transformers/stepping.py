@@ -19,7 +19,7 @@ class Stepper:
         self._model, self._mask = model, mask
         self._positions = (mask.cumsum(1) - 1).clamp(min=0)
         self._accepted = set(inspect.signature(model.forward).parameters)
-        self._cache_name = "cache" if "cache" in self._accepted else "past_key_values"  # renamed in Transformers 5
+        self._cache_name = "cache" if "cache" in self._accepted else "past_key_values"  # it varies by release
         self._cache: Any = None
 
     def prefill(self, prompts: Tensor) -> Tensor:
