@@ -3,20 +3,40 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 PROMPT ?= Explain in two sentences why the sky is blue.
 export PROMPT
+# Where the environments of test-lm-eval and test-oldest go.
+VENVS ?= .
 
 BIN := .venv/bin
+PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
+LM_EVAL := $(VENVS)/.venv-lm-eval
+OLDEST := $(VENVS)/.venv-oldest
 
-.PHONY: demo test test-vllm lint
+.PHONY: demo test test-vllm test-lm-eval test-oldest test-install lint
 
 demo: .venv/installed
 	$(BIN)/surefoot generate "$$PROMPT"
 
 test: .venv/installed
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(BIN)/pytest $(PARALLEL)
 
 # Real vLLM, on the CPU. ARGS go to pytest.
 test-vllm: .venv-vllm/installed
 	.venv-vllm/bin/python -m pytest tests/vllm $(ARGS)
+
+# SmolLM2 under lm-evaluation-harness, with our attention and with Transformers' own.
+test-lm-eval: $(LM_EVAL)/installed
+	$(LM_EVAL)/bin/python -m pytest tests/integrations/test_lm_eval.py $(ARGS)
+
+# The suite on the oldest supported Triton and Transformers. ARGS replace the default, all tests in parallel.
+# It has a kernel cache of its own, or it would reuse what the newest Triton compiled. The pytest plugin that
+# .venv's huggingface_hub declares does not exist in the older one here.
+test-oldest: $(OLDEST)/installed
+	SUREFOOT_CACHE_DIR="$(abspath $(OLDEST))/kernels" \
+		$(OLDEST)/bin/python -m pytest -p no:huggingface_hub $(or $(ARGS),$(PARALLEL))
+
+# Installs a wheel of the checkout, and its last commit by git URL, and runs the commands from elsewhere.
+test-install: .venv/installed
+	$(BIN)/pytest tests/installation.py $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -29,11 +49,28 @@ lint: .venv/installed
 	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
 	touch $@
 
-# On top of .venv, whose PyTorch it uses. vLLM wants an older Transformers, so it cannot go in there.
+# Makes the target's environment on top of .venv: what it does not install itself, such as PyTorch, comes from there.
+define overlay
+$(PYTHON) -m venv $(@D)
+$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+	> "$$(echo $(@D)/lib/*/site-packages)/surefoot-base.pth"
+endef
+INSTALL = $(@D)/bin/pip install --quiet --no-compile
+
+# vLLM wants an older Transformers, so it cannot go in .venv.
 .venv-vllm/installed: .venv/installed tests/vllm/requirements.txt
-	$(PYTHON) -m venv .venv-vllm
-	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
-		> "$$(echo .venv-vllm/lib/*/site-packages)/surefoot-base.pth"
-	.venv-vllm/bin/pip install --quiet --no-compile --requirement tests/vllm/requirements.txt
-	.venv-vllm/bin/pip install --quiet --no-compile --no-deps vllm==0.35.0 xgrammar==0.2.9 compressed-tensors==0.20.1
+	$(overlay)
+	$(INSTALL) --requirement tests/vllm/requirements.txt
+	$(INSTALL) --no-deps vllm==0.35.0 xgrammar==0.2.9 compressed-tensors==0.20.1
+	touch $@
+
+$(LM_EVAL)/installed: .venv/installed
+	$(overlay)
+	$(INSTALL) "lm_eval[hf]==0.4.13"
+	touch $@
+
+# Triton 3.6's interpreter cannot use NumPy 2.4.
+$(OLDEST)/installed: .venv/installed
+	$(overlay)
+	$(INSTALL) triton==3.6.0 transformers==5.17.0 "numpy<2.4"
 	touch $@
