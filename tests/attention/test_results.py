@@ -169,6 +169,14 @@ def test_the_same_batch_gives_the_same_bits(backend):
     assert torch.equal(case.run(backend), case.run(backend))
 
 
+@pytest.mark.parametrize("options", [{}, {"softcap": 5.0}], ids=str)
+def test_autocast_does_not_lower_the_precision(options):
+    case = Scenario(SMALL, dtype=torch.float32, **options)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        out = case.run("torch")
+    case.assert_matches(out)
+
+
 def test_no_requests(backend):
     out, lse = Scenario([], padding=2).run(backend, return_lse=True)
     assert not out.any()

@@ -1,4 +1,4 @@
-"""Random inputs for the fuzzers. A block's first seed decides the kernels, and a case's own seed all the rest."""
+"""Random inputs for the fuzzers. A block's number decides the kernels, and a case's own seed all the rest."""
 
 import random
 from contextlib import contextmanager
@@ -29,8 +29,8 @@ def spread(dice, most):
     return min(most, (1 << value.bit_length()) + dice.randint(-1, 1)) if dice.random() < 0.3 else value - 1
 
 
-def attention_kind(seeds):
-    dice = random.Random(f"attention {seeds[0]}")
+def attention_kind(block):
+    dice = random.Random(f"attention {block}")
     is_common = dice.random() < 0.65  # and so within the reach of the `hopper` backend
     return {
         "dtype": dice.choice([HALF, torch.float16] + [torch.float32] * (not is_common)),
@@ -72,7 +72,8 @@ def attention_case(dice, *, group, softcap, alibi, **kind):
 
 def attention_backend(dice, case):
     is_covered = HAS_HOPPER and not hopper_obstacle(case.spec(), GPUS["h100"])
-    return dice.choice(["triton"] * 3 + ["torch"] + ["hopper"] * 6 * is_covered)
+    is_quick = len(case.q) <= 100 or not case.batch_invariant  # in which mode PyTorch takes one token at a time
+    return dice.choice(["triton"] * 3 + ["torch"] * is_quick + ["hopper"] * 6 * is_covered)
 
 
 def limits_for(dice, case):
@@ -89,8 +90,8 @@ def layer_options(case):
     return {name: case.options[name] for name in ("scale", "sinks", "alibi_slopes") if name in case.options}
 
 
-def sampling_kind(seeds):
-    dice = random.Random(f"sampling {seeds[0]}")
+def sampling_kind(block):
+    dice = random.Random(f"sampling {block}")
     small = [1, 2, 127, 129, 1000, 2049]
     vocab = dice.choice([*small, 9000, 32_000, 32_000, 50_257, 128_256, 151_936, 262_208] if HAS_GPU else small)
     return vocab, dice.choice([torch.float32, torch.float32, torch.bfloat16, torch.float16])

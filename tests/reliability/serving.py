@@ -88,12 +88,15 @@ class Server:
     def admit_and_release(self):
         dice = self.dice
         for request in [each for each in self.running if each.done == each.total]:
-            self.running.remove(request)
-            self.free += request.pages
-            self.finished += 1
+            self.release(request)
         if len(self.running) < REQUESTS and dice.random() < (0.02, 0.1, 0.6)[self.steps // 500 % 3 - 1]:  # load varies
             prompt = int((CONTEXT * 3 // 4) ** dice.random())
             self.running.append(Request(dice.randrange(WORDS), prompt, prompt + int((CONTEXT // 4) ** dice.random())))
+
+    def release(self, request):
+        self.running.remove(request)
+        self.free += request.pages
+        self.finished += 1
 
     def schedule(self):
         host, work, used, page_size = self.host, [], 0, SPEC.page_size

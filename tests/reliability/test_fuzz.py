@@ -11,6 +11,7 @@ from tests.sampling.rows import KINDS, make_row
 from tests.sampling.test_logprobs import check as check_logprobs
 from tests.support import DEVICE, HAS_GPU, GuardedAllocations, floats, ints
 
+BLOCK = 125 if HAS_GPU else 4
 #: The order in memory of K-or-V, pages, slots and heads.
 LAYOUTS = [(0, 1, 2, 3), (0, 1, 3, 2), (1, 0, 2, 3), (1, 0, 3, 2), (1, 3, 2, 0), (3, 0, 1, 2)]
 FILTERS = {
@@ -32,8 +33,8 @@ def appended_anew(case, layout):
     return cache
 
 
-def test_attention(seeds):
-    kind = cases.attention_kind(seeds)
+def test_attention(block, seeds):
+    kind = cases.attention_kind(block)
     for seed in seeds:
         with cases.seeded(seed) as dice:
             case = cases.attention_case(dice, **kind)
@@ -58,8 +59,8 @@ def random_filters(dice, rows):
     return given, each
 
 
-def test_sampling(seeds):
-    vocab, dtype = cases.sampling_kind(seeds)
+def test_sampling(block, seeds):
+    vocab, dtype = cases.sampling_kind(block)
     for seed in seeds:
         with cases.seeded(seed) as dice:
             rows, backend = 1 + cases.spread(dice, 150 if HAS_GPU else 2), dice.choice(["triton"] * 4 + ["torch"])

@@ -14,6 +14,7 @@ from tests.reliability import cases
 from tests.sampling.rows import KINDS, make_row
 from tests.support import DEVICE, HAS_GPU, GuardedAllocations, floats, ints
 
+BLOCK = 20 if HAS_GPU else 2
 INTEGERS = [-(2**31), -(2**30), -7, -1, 0, 1, 15, 17, 1000, 2**20, 2**30 - 1, 2**30, 2**31 - 1]
 REALS = [math.nan, math.inf, -math.inf, -1.0, 0.0, 1e-45, 1e-5, 1.0, 1.0000001, 3e38]
 
@@ -30,8 +31,8 @@ def spoilt(dice, tensor, *near_misses):
     return tensor.copy_(values.where(torch.rand(tensor.shape, device=DEVICE) < dice.choice([0, 0.2, 1]), tensor))
 
 
-def test_attention(seeds):
-    kind = cases.attention_kind(seeds)
+def test_attention(block, seeds):
+    kind = cases.attention_kind(block)
     for seed in seeds:
         with cases.seeded(seed) as dice:
             case = cases.attention_case(dice, **kind)
@@ -52,8 +53,8 @@ def test_attention(seeds):
             getattr(torch, DEVICE).synchronize()  # where a fault would be raised
 
 
-def test_sampling(seeds):
-    vocab, dtype = cases.sampling_kind(seeds)
+def test_sampling(block, seeds):
+    vocab, dtype = cases.sampling_kind(block)
     for seed in seeds:
         with cases.seeded(seed) as dice:
             rows, backend = 1 + cases.spread(dice, 20 if HAS_GPU else 1), dice.choice(["triton"] * 4 + ["torch"])

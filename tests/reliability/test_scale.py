@@ -17,11 +17,11 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.en
 NOISE = 1.03  # between medians of the same graph
 
 
-def assert_linear(prepare, usual, large, record_property):
+def assert_linear(prepare, usual, large):
     """``prepare(size)`` gives a step, and a check of its result."""
     prepared = {size: prepare(size) for size in (usual, large)}
     times = graph_times({size: capture(step) for size, (step, _) in prepared.items()}, 1, 9, lambda: None)
-    record_property("microseconds", {size: time.median for size, time in times.items()})
+    print("µs by size:", {size: time.median for size, time in times.items()})
     for _, check in prepared.values():
         check()
     assert times[large].median / times[usual].median < NOISE * large / usual
@@ -47,19 +47,19 @@ def attention_step(requests, queries, keys, **options):
 
 
 @pytest.mark.parametrize(("queries", "batch_invariant"), [(1, False), (1, True), (128, False)])
-def test_a_context_of_a_million_tokens(queries, batch_invariant, record_property):
+def test_a_context_of_a_million_tokens(queries, batch_invariant):
     def prepare(keys):
         return attention_step(1, queries, keys, batch_invariant=batch_invariant)
 
-    assert_linear(prepare, 100_000, 1_000_000, record_property)
+    assert_linear(prepare, 100_000, 1_000_000)
 
 
-def test_4096_requests(record_property):
-    assert_linear(lambda requests: attention_step(requests, 1, 1024), 410, 4096, record_property)
+def test_4096_requests():
+    assert_linear(lambda requests: attention_step(requests, 1, 1024), 410, 4096)
 
 
 @pytest.mark.parametrize("filters", [{"top_k": 20, "top_p": 0.95}, {"top_p": 0.9}], ids=["top-k+top-p", "top-p"])
-def test_2560_sampled_rows(filters, record_property):
+def test_2560_sampled_rows(filters):
     row = make_row("zipf", 151_936)
 
     def prepare(rows):
@@ -71,4 +71,4 @@ def test_2560_sampled_rows(filters, record_property):
 
         return lambda: sampler(logits, out=out, seeds=seeds, **filters), check
 
-    assert_linear(prepare, 256, 2560, record_property)
+    assert_linear(prepare, 256, 2560)

@@ -26,7 +26,7 @@ def usage():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads its memory from /proc")
-def test_a_server_stays_right_and_does_not_grow(cases, record_property):
+def test_a_server_stays_right_and_does_not_grow(cases):
     server, steps = Server(), cases or (5000 if HAS_GPU else 100)
     # The checks wait for the end, so that their own allocations do not count.
     outs, works = server.out.repeat(SAMPLES, 1, 1, 1), torch.full((SAMPLES, REQUESTS, 3), 0)
@@ -36,10 +36,12 @@ def test_a_server_stays_right_and_does_not_grow(cases, record_property):
         for step in some:
             if (work := server.step()) and step in samples:
                 outs[samples[step]], works[samples[step], : len(work)] = server.out, torch.tensor(work)
+        while server.running:
+            server.release(server.running[0])
         return usage()
 
     before, after = serve(range(steps // 5)), serve(range(steps // 5, steps))
-    record_property("soak", {"steps": server.steps, "requests": server.finished, "before": before, "after": after})
+    print(f"{server.steps} steps, {server.finished} requests", before, after, sep="\n")
     assert (after["kernels"], after["gpu bytes"]) == (before["kernels"], before["gpu bytes"])
     assert after["python blocks"] - before["python blocks"] < 500
     assert after["resident bytes"] - before["resident bytes"] < 4 << 20

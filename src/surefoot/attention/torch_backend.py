@@ -57,7 +57,8 @@ class TorchBackend:
                 chunk = slice(first, first + step)
                 seen = self._visible(positions[chunk], keys)
                 part = slice(seen.start - keys.start, seen.stop - keys.start)
-                self._attend_rows(call, rows[chunk], positions[chunk], seen, k[:, part], v[:, part])
+                with torch.autocast(call.q.device.type, enabled=False):  # which no kernel obeys
+                    self._attend_rows(call, rows[chunk], positions[chunk], seen, k[:, part], v[:, part])
 
     def _visible(self, positions: range, keys: range) -> range:
         """Those of ``keys`` that any query at these positions sees."""

@@ -7,8 +7,10 @@ from surefoot import checks
 from surefoot.attention.batch import as_int32
 from surefoot.devices import is_capturing
 from surefoot.errors import InputError
+from surefoot.runtime.variant import next_power_of_2
 
 _INDEX_TYPES = (*checks.INTEGERS, torch.uint32)
+_counts: dict[tuple[torch.device, int], Tensor] = {}
 
 
 def refuse(**arguments: object) -> None:
@@ -41,6 +43,17 @@ def edges(name: str, value: Tensor, device: torch.device) -> Tensor:
     if not len(value):
         raise InputError(f"{name} is empty; it must have one more entry than there are requests.")
     return value
+
+
+def count_to(stop: int, device: torch.device) -> Tensor:
+    """``arange`` as int32, only to be read. Kept for good, since graphs may hold it; that saves them a launch."""
+    key = device, next_power_of_2(stop)
+    if key not in _counts:
+        if torch.compiler.is_compiling() or is_capturing(device):
+            return torch.arange(stop, dtype=torch.int32, device=device)
+        with torch.inference_mode(False):  # the copy waits, so any stream may then read it
+            _counts.setdefault(key, torch.arange(key[1], dtype=torch.int32, device="cpu").to(device))
+    return _counts[key][:stop]
 
 
 def look_up(table: Tensor, places: Tensor, is_wanted: Tensor) -> Tensor:

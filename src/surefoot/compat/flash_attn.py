@@ -12,7 +12,7 @@ from surefoot import checks
 from surefoot.attention.batch import Batch
 from surefoot.attention.cache import KVCache
 from surefoot.attention.one_call import paged_attention
-from surefoot.compat.arguments import edges, indices, look_up, refuse, refuse_gradients, slots_of
+from surefoot.compat.arguments import count_to, edges, indices, look_up, refuse, refuse_gradients, slots_of
 from surefoot.errors import InputError
 
 __all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
@@ -138,7 +138,7 @@ def flash_attn_with_kvcache(
             raise InputError("k, v and cache_seqlens go together; give all three to append to the cache.")
         ends = _append(cache, table, ends, k, v)
 
-    rows = torch.arange(requests + 1, dtype=torch.int32, device=device)
+    rows = count_to(requests + 1, device)
     lengths = ends if starts is None else ends - starts
     batch = Batch(rows if queries == 1 else rows * queries, lengths, table, kv_starts=starts, max_query_len=queries)
     options |= {"return_lse": return_softmax_lse, "batch_invariant": num_splits == 1}
@@ -178,7 +178,7 @@ def _table(requests: int, cache: KVCache, block_table: Tensor | None, cache_batc
         return indices("cache_batch_idx", cache_batch_idx, (requests,), device)[:, None]
     if rows < requests:
         raise InputError(f"q has a batch of {requests}, and the keys have {rows}.")
-    return torch.arange(requests, dtype=torch.int32, device=device)[:, None]
+    return count_to(requests, device)[:, None]
 
 
 def _append(cache: KVCache, table: Tensor, ends: Tensor, k: Tensor, v: Tensor) -> Tensor:
