@@ -6,6 +6,10 @@ export PROMPT
 # Where the environments of test-lm-eval and test-oldest go.
 VENVS ?= .
 
+# Compiling every installed module takes minutes, so Python compiles those that it imports, and must keep them.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL = $(@D)/bin/pip install --quiet --no-compile
+
 BIN := .venv/bin
 PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 LM_EVAL := $(VENVS)/.venv-lm-eval
@@ -46,7 +50,7 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
+	$(INSTALL) "$(TORCH)" --editable ".[dev]"
 	touch $@
 
 # Makes the target's environment on top of .venv: what it does not install itself, such as PyTorch, comes from there.
@@ -55,7 +59,6 @@ $(PYTHON) -m venv $(@D)
 $(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
 	> "$$(echo $(@D)/lib/*/site-packages)/surefoot-base.pth"
 endef
-INSTALL = $(@D)/bin/pip install --quiet --no-compile
 
 # vLLM wants an older Transformers, so it cannot go in .venv.
 .venv-vllm/installed: .venv/installed tests/vllm/requirements.txt

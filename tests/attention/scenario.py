@@ -45,8 +45,9 @@ class Scenario:
         edges = [0, *accumulate(queries for queries, _ in requests)]
         self.q = torch.randn(edges[-1] + padding, heads[0], dim, device=DEVICE).to(dtype)
         starts = kv_starts or [0] * len(requests)
-        page_size = page_size or 1 + max([0, *(start + keys for start, (_, keys) in zip(starts, requests, strict=True))])
-        counts = [-(-(start + keys) // page_size) for start, (_, keys) in zip(starts, requests, strict=True)]
+        ends = [start + keys for start, (_, keys) in zip(starts, requests, strict=True)]
+        page_size = page_size or 1 + max(ends, default=0)
+        counts = [-(-end // page_size) for end in ends]
         pages = (torch.randperm(sum(counts)) + 1).split(counts)
         table = torch.full((len(requests), max(counts, default=0) + 2 if self.page_size else 1), -1, dtype=torch.int32)
         slots = []
