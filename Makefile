@@ -21,7 +21,7 @@ demo: .venv/installed
 	$(BIN)/surefoot generate "$$PROMPT"
 
 test: .venv/installed
-	$(BIN)/pytest $(PARALLEL)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 # Real vLLM, on the CPU. ARGS go to pytest.
 test-vllm: .venv-vllm/installed

@@ -23,6 +23,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--cases", type=int, help="How many cases each fuzzer in tests/reliability tries.")
+    parser.addoption("--slow", action="store_true", help="Without a GPU, also run the tests marked slow.")
 
 
 @pytest.fixture(scope="session")
@@ -62,10 +63,13 @@ def _quicken_the_interpreter():
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        slow = None if HAS_GPU or config.getoption("--slow") else item.get_closest_marker("slow")
+        if slow and (not slow.args or item.callspec.params["backend"] in slow.args):
+            item.add_marker(pytest.mark.skip(reason="needs --slow"))
 
 
 @pytest.fixture(autouse=True)

@@ -37,7 +37,9 @@ def test_greedy_tokens_equal_stock_transformers_alone_and_in_a_padded_batch(name
 
 @pytest.mark.hub
 @pytest.mark.skipif(HAS_GPU, reason="with a GPU, the test above runs the compiled kernels")
-@pytest.mark.parametrize(("name", "tokens", "batches"), [(PYTHIA, 4, (1, 2)), (SMOLLM, 2, (2,))])
+@pytest.mark.parametrize(
+    ("name", "tokens", "batches"), [(PYTHIA, 4, (1, 2)), pytest.param(SMOLLM, 2, (2,), marks=pytest.mark.slow)]
+)
 def test_greedy_tokens_equal_stock_transformers_under_the_interpreter(monkeypatch, name, tokens, batches):
     monkeypatch.setenv("SUREFOOT_ATTENTION", "triton")
     monkeypatch.setenv("SUREFOOT_SAMPLER", "triton")

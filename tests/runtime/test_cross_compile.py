@@ -38,16 +38,24 @@ def compiled_shared_bytes(variant, gpu):
     return binary.shared_bytes
 
 
-@on_each_target
-@pytest.mark.parametrize("spec", [USUAL, DEMANDING["invariant"]], ids=["usual", "invariant"])
+def on_targets(demanding, quick):
+    """The usual spec for each target. The demanding ones are slow tests, except for the target named ``quick``."""
+    cases = [
+        pytest.param(gpu, spec, id=f"{name}-{arch}", marks=() if spec is USUAL or arch == quick else pytest.mark.slow)
+        for name, spec in {"usual": USUAL, **demanding}.items()
+        for arch, gpu in TARGETS.items()
+    ]
+    return pytest.mark.parametrize(("gpu", "spec"), cases)
+
+
+@on_targets({"invariant": DEMANDING["invariant"]}, quick="sm90")
 def test_the_small_attention_kernels(gpu, spec):
     variants = attention_variants(spec, choose_tilings(spec, gpu), gpu)
     for variant in (variants.plan, variants.finish, variants.append, merge_variant(128, torch.bfloat16, gpu)):
         assert compiled_shared_bytes(variant, gpu) <= 32 << 10
 
 
-@on_each_target
-@pytest.mark.parametrize("spec", [USUAL, *DEMANDING.values()], ids=["usual", *DEMANDING])
+@on_targets(DEMANDING, quick="sm120")  # of NVIDIA's, it has the least shared memory
 def test_decode_and_prefill_stay_within_the_bound_that_chose_their_tiles(gpu, spec):
     tilings = choose_tilings(spec, gpu)
     variants = attention_variants(spec, tilings, gpu)
@@ -56,7 +64,7 @@ def test_decode_and_prefill_stay_within_the_bound_that_chose_their_tiles(gpu, sp
 
 
 @pytest.mark.parametrize("kv_dtype", [None, torch.float8_e4m3fn], ids=str)
-@pytest.mark.parametrize("head_dim", [64, 128, 256])
+@pytest.mark.parametrize("head_dim", [128, *(pytest.param(dim, marks=pytest.mark.slow) for dim in (64, 256))])
 @pytest.mark.parametrize("batch_invariant", [False, True])
 def test_the_hopper_kernels(head_dim, kv_dtype, batch_invariant):
     options = {"page_size": None, "dtype": torch.float16, "softcap": 30, "alibi": True} if head_dim == 64 else {}

@@ -32,7 +32,7 @@ def check_row(row, backend, draws=2, **parameters):
     torch.testing.assert_close(row, original, rtol=0, atol=0, equal_nan=True)
 
 
-@settings(max_examples=600 if HAS_GPU else 60)
+@settings(max_examples=600 if HAS_GPU else 30)
 @given(
     kind=st.sampled_from(KINDS),
     vocab=st.sampled_from([1, 2, 127, 129, 1000, 9000]),

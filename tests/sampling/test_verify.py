@@ -35,7 +35,13 @@ def speculate(target, drafter, backend, claimed, **filters):
 @pytest.mark.parametrize("with_probs", [True, False])
 @pytest.mark.parametrize(
     "filters",
-    [{"temperature": 0.8}, {"top_k": 12, "top_p": 0.9}, {"top_p": 0.6}, {"min_p": 0.03, "temperature": 1.5}],
+    [
+        {"temperature": 0.8},
+        *(
+            pytest.param(filters, marks=pytest.mark.slow("triton"))
+            for filters in ({"top_k": 12, "top_p": 0.9}, {"top_p": 0.6}, {"min_p": 0.03, "temperature": 1.5})
+        ),
+    ],
     ids=str,
 )
 def test_every_slot_follows_the_target_and_drafts_stand_as_often_as_they_can(backend, filters, with_probs):

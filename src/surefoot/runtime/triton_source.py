@@ -63,4 +63,6 @@ def _build(variant: Variant, arch: str) -> Binary:
 
 
 if __name__ == "__main__":
+    # Triton would hash all its own files, for up to seconds, to key a cache that this process throws away.
+    triton.runtime.cache.triton_key = lambda: triton.__version__
     Path(sys.argv[1]).write_bytes(pickle.dumps(_build(*pickle.load(sys.stdin.buffer))))
