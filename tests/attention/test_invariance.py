@@ -120,7 +120,15 @@ def disagreements(backend, kind, seed, batch_invariant):
     return (step for step in steps if not request.agrees(whole, *step[:2], **step[2]))
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param(
+            kind, marks=() if kind in ("usual", "float16, group of 7, softcap") else pytest.mark.slow("triton")
+        )
+        for kind in KINDS
+    ],
+)
 def test_random_scenarios_give_the_same_bits(backend, kind):
     for seed in range({"hopper": 75, "triton": 25, "torch": 1}[backend] if HAS_GPU else 1):
         assert not list(disagreements(backend, kind, seed, batch_invariant=True)), seed

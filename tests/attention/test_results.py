@@ -94,6 +94,7 @@ def test_fp8_cache_under_float32_queries(backend):
     hint=st.none() | st.integers(0, 100),
     padding=st.integers(0, 2),
 )
+@pytest.mark.slow("triton")
 def test_any_batch_with_any_hint(backend, requests, window, hint, padding):
     starts = [start for *_, start in requests] or None
     case = Scenario([request[:2] for request in requests], window=window, kv_starts=starts, padding=padding)

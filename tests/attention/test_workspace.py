@@ -79,6 +79,7 @@ def test_the_setting_is_the_default_ceiling(monkeypatch, variable):
         sf.PagedAttention(SPEC, sf.Limits(), device="cpu")
 
 
+@pytest.mark.slow
 def test_every_ceiling_gives_the_right_result(kernel_backend):
     case = Scenario([(1, 1500), (1, 3), (10, 1700), (2, 400)])
     sizes = ceilings(case)

@@ -1,6 +1,7 @@
 """Every kernel compiles for every kind of GPU, with none present, and fits its shared memory."""
 
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -27,6 +28,7 @@ DEMANDING = {
     "invariant and wide": sf.AttentionSpec(q_heads=16, kv_heads=8, head_dim=256, batch_invariant=True),
     "widest": sf.AttentionSpec(q_heads=8, kv_heads=2, head_dim=512, dtype=torch.float32),
 }
+QUICK_HOPPER = 128, torch.float8_e4m3fn, True  # it has the code that a bundle's plain kernel lacks
 
 on_each_target = pytest.mark.parametrize("gpu", TARGETS.values(), ids=TARGETS)
 
@@ -63,9 +65,14 @@ def test_decode_and_prefill_stay_within_the_bound_that_chose_their_tiles(gpu, sp
         assert compiled_shared_bytes(variant, gpu) <= shared_bytes(tiling, spec, gpu), variant.describe()
 
 
-@pytest.mark.parametrize("kv_dtype", [None, torch.float8_e4m3fn], ids=str)
-@pytest.mark.parametrize("head_dim", [128, *(pytest.param(dim, marks=pytest.mark.slow) for dim in (64, 256))])
-@pytest.mark.parametrize("batch_invariant", [False, True])
+@pytest.mark.parametrize(
+    ("head_dim", "kv_dtype", "batch_invariant"),
+    [
+        pytest.param(*case, marks=() if case == QUICK_HOPPER else pytest.mark.slow)
+        for case in product([64, 128, 256], [None, torch.float8_e4m3fn], [False, True])
+    ],
+    ids=str,
+)
 def test_the_hopper_kernels(head_dim, kv_dtype, batch_invariant):
     options = {"page_size": None, "dtype": torch.float16, "softcap": 30, "alibi": True} if head_dim == 64 else {}
     spec = sf.AttentionSpec(q_heads=28, kv_heads=4, head_dim=head_dim, kv_dtype=kv_dtype, **options)
@@ -77,8 +84,11 @@ def test_the_hopper_kernels(head_dim, kv_dtype, batch_invariant):
 
 
 @on_each_target
-def test_the_sampling_kernels(gpu):
-    for variant in sampling_variants(151_936, torch.bfloat16, gpu):
+@pytest.mark.parametrize(
+    "kernels", [slice(2), pytest.param(slice(2, None), marks=pytest.mark.slow)], ids=["sample", "rest"]
+)
+def test_the_sampling_kernels(gpu, kernels):
+    for variant in sampling_variants(151_936, torch.bfloat16, gpu)[kernels]:
         assert compiled_shared_bytes(variant, gpu) <= 32 << 10
 
 

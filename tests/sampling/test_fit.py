@@ -74,6 +74,7 @@ def test_draws_from_a_whole_vocabulary(kind, parameters):
     check_fit(draw(row, 100_000, "triton", **parameters), row, **parameters)
 
 
+@pytest.mark.slow("triton")
 def test_draws_with_a_large_k(backend):
     # A row of few distinct values costs the interpreter least.
     row, top_k = (make_row("zipf", 20_000), 5000) if HAS_GPU else (make_row("tied", 1200).clamp(0, 1), 1000)
@@ -86,6 +87,7 @@ def test_draws_with_a_large_k(backend):
     [torch.float16, *(pytest.param(dtype, marks=pytest.mark.gpu) for dtype in (torch.bfloat16, torch.float32))],
     ids=str,
 )
+@pytest.mark.slow("triton")
 def test_each_row_of_a_mixed_batch_of_each_precision_follows_its_own_parameters(backend, dtype):
     modes = [{"temperature": 0.0}, {"temperature": 1.5, "top_p": 0.9}]
     if HAS_GPU or backend == "torch":

@@ -60,6 +60,7 @@ def test_every_slot_follows_the_target_and_drafts_stand_as_often_as_they_can(bac
 
 
 @pytest.mark.parametrize("honest", [True, False])
+@pytest.mark.slow("triton")
 def test_the_replacement_makes_up_for_a_biased_drafter_and_the_fit_test_notices_if_it_does_not(backend, honest):
     p, q = floats([0.5, 0.3, 0.2, 0]), floats([[0.02, 0.08, 0.7, 0.2]])
     _, (tokens, _) = speculate(p.log().expand(2, -1), q, backend, q if honest else p[None])
