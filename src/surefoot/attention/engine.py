@@ -1,7 +1,6 @@
 """A spec and its limits, bound to a backend on a device. Both public forms of the call run through one."""
 
 import functools
-import warnings
 from typing import NamedTuple
 
 import torch
@@ -15,6 +14,7 @@ from surefoot.attention.spec import MAX_HEAD_DIM, AttentionSpec, Limits
 from surefoot.attention.torch_backend import TorchBackend
 from surefoot.attention.workspace import Ceiling, ceiling_of, lay_out
 from surefoot.devices import gpu_of, is_capturing
+from surefoot.errors import warn
 from surefoot.runtime.backends import Choice, choose, triton_obstacle
 from surefoot.runtime.finder import check_start_up
 
@@ -75,7 +75,7 @@ def _engine(
         try:
             backend: Backend = tuning.BACKENDS[name](spec, limits, layout, device, tuned.tiles)
         except Exception as error:  # where Triton loads the kernels, the errors are its own
-            warnings.warn(f"The default kernels run in place of the tuned ones. {error}", stacklevel=2)
+            warn(f"The default kernels run in place of the tuned ones. {error}")
             tuned = None
     if not tuned:
         backend = TorchBackend(spec) if name == "torch" else tuning.BACKENDS[name](spec, limits, layout, device)

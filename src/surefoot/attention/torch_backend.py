@@ -36,6 +36,10 @@ class TorchBackend:
         call.out.zero_()
         if call.lse is not None:
             call.lse.fill_(-math.inf)
+        with torch.autocast(call.q.device.type, enabled=False):  # which no kernel obeys
+            self._attend_requests(batch, call)
+
+    def _attend_requests(self, batch: Batch, call: Call) -> None:
         tokens, (pages, page_size, _, _) = call.q.shape[0], call.k.stored.shape
         capacity = batch.block_table.shape[1] * page_size if pages else 0
         edges = batch.cu_seqlens_q.clamp(0, tokens).tolist()
@@ -57,8 +61,7 @@ class TorchBackend:
                 chunk = slice(first, first + step)
                 seen = self._visible(positions[chunk], keys)
                 part = slice(seen.start - keys.start, seen.stop - keys.start)
-                with torch.autocast(call.q.device.type, enabled=False):  # which no kernel obeys
-                    self._attend_rows(call, rows[chunk], positions[chunk], seen, k[:, part], v[:, part])
+                self._attend_rows(call, rows[chunk], positions[chunk], seen, k[:, part], v[:, part])
 
     def _visible(self, positions: range, keys: range) -> range:
         """Those of ``keys`` that any query at these positions sees."""

@@ -86,7 +86,7 @@ def spec_of(
     head_dims: tuple[int, int | None],
     page_size: int | None,
     dtypes: tuple[DType, DType, DType],
-    batch_invariant: object = False,
+    batch_invariant: bool = False,
 ) -> AttentionSpec:
     """The heads of q and K, the head dims of K and V, and the types of q, the cache and the output."""
     if head_dims[1] not in (None, head_dims[0]):
@@ -96,7 +96,7 @@ def spec_of(
     checks.dtype("kv_data_type", kv or q, (q, *FP8))
     checks.dtype("o_data_type, the output's type,", out or q, (q,))
     shape: Any = {"q_heads": heads[0], "kv_heads": heads[1], "head_dim": head_dims[0], "page_size": page_size}
-    return AttentionSpec(**shape, dtype=q, kv_dtype=kv or q, batch_invariant=bool(batch_invariant))
+    return AttentionSpec(**shape, dtype=q, kv_dtype=kv or q, batch_invariant=batch_invariant)
 
 
 def _dtype(kind: DType) -> Any:

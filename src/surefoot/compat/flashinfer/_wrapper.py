@@ -29,9 +29,16 @@ class Wrapper:
     A run can change the spec, by giving sinks or through the old `forward`, so there may be several attentions.
     """
 
-    def __init__(self, device: torch.device, kv_layout: str, buffers: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        kv_layout: str,
+        buffers: Mapping[str, Any] | None = None,
+        batch_invariant: bool = False,
+    ) -> None:
         """With ``buffers``, it is for CUDA graphs: a step's tensors keep their addresses from plan to plan."""
         self.device, self._head_major = device, is_head_major(kv_layout)
+        self._batch_invariant = batch_invariant
         self._buffers = None if buffers is None else dict(buffers)
         for name, buffer in (buffers or {}).items():
             checks.tensor(f"{name}, which use_cuda_graph needs,", buffer, ("entries",), (torch.int32,), device)
@@ -50,6 +57,10 @@ class Wrapper:
 
     def end_forward(self) -> None:
         """It does nothing in FlashInfer either."""
+
+    def _is_invariant(self, disable_split_kv: bool, fixed_split_size: int | None) -> bool:
+        """FlashInfer has three ways to ask for it."""
+        return bool(self._batch_invariant or disable_split_kv or (fixed_split_size or 0) > 0)
 
     def _hold(self, name: str, values: Tensor, *, whole: bool = True) -> Tensor:
         """For graphs, ``values`` in the buffer of that name. Unless ``whole``, they need not fill it."""

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from surefoot import checks
 from surefoot.attention.cache import Scale
+from surefoot.attention.spec import MAX_TOKENS
 from surefoot.compat.arguments import edges, refuse
 from surefoot.compat.flashinfer._layouts import PagedCache
 from surefoot.compat.flashinfer._options import DType, Scoring, screen, spec_of
@@ -70,8 +71,8 @@ class BatchDecodeWithPagedKVCacheWrapper(PagedWrapper):
         refuse(jit_args=jit_args, jit_kwargs=jit_kwargs)
         given = paged_kv_indptr_buffer, paged_kv_indices_buffer, paged_kv_last_page_len_buffer
         buffers = dict(zip(self._BUFFERS, given, strict=True)) if use_cuda_graph else None
-        super().__init__(device_of(float_workspace_buffer), kv_layout, buffers)
-        self.use_tensor_cores, self._batch_invariant = use_tensor_cores, batch_invariant
+        super().__init__(device_of(float_workspace_buffer), kv_layout, buffers, batch_invariant)
+        self.use_tensor_cores = use_tensor_cores
 
     def plan(
         self,
@@ -106,9 +107,9 @@ class BatchDecodeWithPagedKVCacheWrapper(PagedWrapper):
         self._batch = None
         screen(others)
         dtypes = q_data_type or data_type, kv_data_type or data_type, o_data_type
-        invariant = self._batch_invariant or disable_split_kv or (fixed_split_size or 0) > 0
+        invariant = self._is_invariant(disable_split_kv, fixed_split_size)
         spec = spec_of((num_qo_heads, num_kv_heads), (head_dim, None), page_size, dtypes, invariant)
-        length = checks.integer("q_len_per_req", q_len_per_req, 1, 2**24)
+        length = checks.integer("q_len_per_req", q_len_per_req, 1, MAX_TOKENS)
         indptr = edges("indptr", indptr, self.device)
         queries = torch.arange(0, len(indptr) * length, length, dtype=torch.int32, device=self.device)
         batch = self._batch_of(

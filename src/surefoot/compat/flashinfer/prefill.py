@@ -90,8 +90,7 @@ class BatchPrefillWithPagedKVCacheWrapper(PagedWrapper):
         refuse(jit_args=jit_args, jit_kwargs=jit_kwargs)
         given = qo_indptr_buf, paged_kv_indptr_buf, paged_kv_indices_buf, paged_kv_last_page_len_buf
         buffers = dict(zip(("qo_indptr_buf", *self._BUFFERS), given, strict=True)) if use_cuda_graph else None
-        super().__init__(device_of(float_workspace_buffer), kv_layout, buffers)
-        self._batch_invariant = batch_invariant
+        super().__init__(device_of(float_workspace_buffer), kv_layout, buffers, batch_invariant)
         if use_cuda_graph and max_total_num_rows is not None:
             self._most_tokens = checks.integer("max_total_num_rows", max_total_num_rows, 1, MAX_TOKENS)
 
@@ -129,7 +128,7 @@ class BatchPrefillWithPagedKVCacheWrapper(PagedWrapper):
         self._batch = None
         screen({"custom_mask": custom_mask, "packed_custom_mask": packed_custom_mask, **others})
         dtypes = q_data_type, kv_data_type, o_data_type
-        invariant = self._batch_invariant or disable_split_kv or (fixed_split_size or 0) > 0
+        invariant = self._is_invariant(disable_split_kv, fixed_split_size)
         spec = spec_of((num_qo_heads, num_kv_heads), (head_dim_qk, head_dim_vo), page_size, dtypes, invariant)
         queries = self._hold("qo_indptr_buf", edges("qo_indptr", qo_indptr, self.device))
         batch = self._batch_of(queries, page_size, seq_lens, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len)
@@ -183,8 +182,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
         refuse(custom_mask_buf=custom_mask_buf, mask_indptr_buf=mask_indptr_buf, variant_owns_mask=variant_owns_mask)
         refuse(jit_args=jit_args, jit_kwargs=jit_kwargs)
         buffers = {"qo_indptr_buf": qo_indptr_buf, "kv_indptr_buf": kv_indptr_buf} if use_cuda_graph else None
-        super().__init__(device_of(float_workspace_buffer), kv_layout, buffers)
-        self._batch_invariant = batch_invariant
+        super().__init__(device_of(float_workspace_buffer), kv_layout, buffers, batch_invariant)
 
     def plan(
         self,
@@ -216,7 +214,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
         self._batch = None
         screen({"custom_mask": custom_mask, "packed_custom_mask": packed_custom_mask, **others})
         dtypes = q_data_type, kv_data_type, o_data_type
-        invariant = self._batch_invariant or disable_split_kv or (fixed_split_size or 0) > 0
+        invariant = self._is_invariant(disable_split_kv, fixed_split_size)
         spec = spec_of((num_qo_heads, num_kv_heads), (head_dim_qk, head_dim_vo), None, dtypes, invariant)
         queries = self._hold("qo_indptr_buf", edges("qo_indptr", qo_indptr, self.device))
         keys = self._hold("kv_indptr_buf", indices("kv_indptr", kv_indptr, queries.shape, self.device))
