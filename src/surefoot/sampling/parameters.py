@@ -1,7 +1,6 @@
-"""Checks the per-row parameters and brings them to the types that the backends take."""
+"""Checks a call's logits, drafts and per-row parameters, and brings them to the types that the backends take."""
 
 import math
-import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,11 +10,10 @@ from torch import Tensor
 
 from surefoot import checks
 from surefoot.errors import InputError
+from surefoot.sampling.seeds import Consecutive
 
 _REALS = (*checks.FLOATS, torch.float64, *checks.INTEGERS)
 _INT32_MAX = 2**31 - 1
-_PHILOX_OUTPUTS = 4  # PyTorch's offsets are multiples of it
-_reserving = threading.Lock()
 
 _Rows = tuple[tuple[int], torch.device]  # the shape and device of a per-row tensor
 
@@ -29,10 +27,6 @@ class Filters(NamedTuple):
     min_p: float | Tensor
 
 
-class Consecutive(int):
-    """The first row's seed. Each row's is one more than the last."""
-
-
 class Stream(NamedTuple):
     """What a row's random numbers depend on. Tensors are int64."""
 
@@ -44,7 +38,7 @@ class Stream(NamedTuple):
 Parameters = list[Any]
 
 
-#: For each of them, what needs no converting: a tensor's dtype, or a number's type and its range.
+#: For each of the `Parameters`, what needs no converting: a tensor's dtype, or a number's type and its range.
 READY: tuple[tuple[torch.dtype, type[float], float, float], ...] = (
     (torch.float32, float, 0.0, 3.4e38),
     (torch.int32, int, 0, _INT32_MAX),
@@ -86,30 +80,6 @@ def drafts_for(logits: Tensor, tokens: Tensor, probs: Tensor | None) -> Drafts:
 def parameters_for(logits: Tensor, *values: Any) -> Parameters:
     rows = (logits.shape[0],), logits.device
     return [convert(name, value, rows) for value, (name, convert) in zip(values, _CONVERTERS.items(), strict=False)]
-
-
-def fresh_seeds(logits: Tensor, generator: torch.Generator | None, room: Tensor | None = None) -> Consecutive | Tensor:
-    """For a call that gives none. If drawing them takes a launch, they go into ``room``."""
-    count, device = logits.shape[0], logits.device
-    if generator is not None:
-        checks.instance("generator", generator, torch.Generator)
-        if generator.device.type != device.type:
-            raise InputError(f"generator is on {generator.device}; make one on {device}, where the logits are.")
-    if torch.compiler.is_compiling():
-        if generator is None:
-            return torch.randint(2**62, (count,), device=device)
-    elif logits.is_cuda and not torch.cuda.is_current_stream_capturing():
-        return _reserve(generator or torch.cuda.default_generators[device.index])
-    # In a graph PyTorch must draw them, so that each replay gets its own.
-    return (logits.new_empty(count, dtype=torch.int64) if room is None else room[:count]).random_(generator=generator)
-
-
-def _reserve(generator: torch.Generator) -> Consecutive:
-    """A GPU's generator is a seed and a count, so the host can advance it with no launch."""
-    with _reserving:
-        offset = generator.get_offset()
-        generator.set_offset(offset + _PHILOX_OUTPUTS)
-    return Consecutive(hash((generator.initial_seed(), offset)))
 
 
 def _counter(name: str, value: int | Tensor | None, rows: _Rows) -> int | Tensor:

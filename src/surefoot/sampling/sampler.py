@@ -9,8 +9,9 @@ from surefoot.errors import InputError
 from surefoot.runtime.finder import check_start_up
 from surefoot.sampling import operators
 from surefoot.sampling.backends import backend_for, choose_backend
-from surefoot.sampling.parameters import drafts_for, fresh_seeds, logits_for, parameters_for
+from surefoot.sampling.parameters import drafts_for, logits_for, parameters_for
 from surefoot.sampling.results import Logprobs, Verified
+from surefoot.sampling.seeds import fresh_seeds
 from surefoot.sampling.tuning import SamplerBackends
 from surefoot.sampling.variants import scratch_bytes
 from surefoot.tuning.search import is_tuning, tune_missing

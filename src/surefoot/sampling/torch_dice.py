@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from surefoot.sampling.parameters import Consecutive, Stream
+from surefoot.sampling.parameters import Stream
+from surefoot.sampling.seeds import Consecutive
 from surefoot.sampling.torch_filters import column
 
 # Each use of a seed has a sequence of its own.

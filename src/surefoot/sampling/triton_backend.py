@@ -1,4 +1,4 @@
-"""Sampling on the Triton kernels. Each call is a pass that summarises the logits, then a team for each row."""
+"""Sampling on the Triton kernels. Each call is a pass that summarises the logits, then work on each row."""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -11,8 +11,9 @@ from surefoot.devices import gpu_of
 from surefoot.runtime.loader import load, load_pair
 from surefoot.runtime.variant import Kernel, ceil_div
 from surefoot.sampling.kernels import arguments as args
-from surefoot.sampling.parameters import READY, Consecutive, Drafts, Parameters
+from surefoot.sampling.parameters import READY, Drafts, Parameters
 from surefoot.sampling.results import Logprobs, Verified
+from surefoot.sampling.seeds import Consecutive
 from surefoot.sampling.variants import RESIDENT, block_size, padded_blocks, sampling_variants, scratch_bytes
 
 Arguments = tuple[float, ...]  # plain tuples: named ones take longer to build
@@ -45,7 +46,8 @@ class TritonBackend:
     def sample_if_ready(self, logits: Tensor, rows: int, parameters: Sequence[Any], scratch: int, out: Tensor) -> bool:
         """Launches, unless a parameter needs converting or refusing.
 
-        At batch 1 the host takes longer than the GPU, so this tests and packs each value in one visit.
+        At batch 1 the host takes longer than the GPU, so this tests and packs each value in one visit. It packs
+        what `_source`, `_lay_out` and `_per_row` would, without the calls.
         """
         shape, device, array = (rows,), self._device, self._array_bytes * rows
         values: list[float] = [logits.data_ptr(), logits.stride()[0], self._vocab]
@@ -107,15 +109,18 @@ class TritonBackend:
         return load([self._variants.summarise_slots, self._variants.judge, self._variants.cut_chains], self._device)
 
     def _team(self, rows: int, top_k: int | Tensor, top_p: float | Tensor) -> int:
-        """The programs for each row. Any that a row does not need leave at once, but still take time to start."""
+        """The programs for each row. Any that a row does not need leave at once, but still take time to start.
+
+        The kernel decides which rows need them, in `draw._may_have_team`. This foresees it as far as numbers allow.
+        """
         if type(top_k) is not int:  # most rows that have a k have a small one
             room = self._resident
-        elif top_k > args.SMALL_K if 0 < top_k < self._vocab else type(top_p) is not float or top_p < 1:
+        elif (top_k > args.SMALL_K) if 0 < top_k < self._vocab else (type(top_p) is not float or top_p < 1):
             room = 2 * self._resident  # a second wave costs less than a pass by one SM
         else:
             return 1
         fitting = room // rows or 1
-        return args.LARGEST_TEAM if fitting >= args.LARGEST_TEAM else 1 << fitting.bit_length() - 1
+        return args.LARGEST_TEAM if fitting >= args.LARGEST_TEAM else 1 << (fitting.bit_length() - 1)
 
     def _source(self, logits: Tensor) -> Arguments:
         """`args.Logits`."""

@@ -10,6 +10,7 @@ from surefoot.sampling.kernels import arguments as args
 
 _KERNELS = "surefoot.sampling.kernels"
 _LEAST_BLOCK = 128
+_LEAST_BLOCKS = 256  # one for each thread of a row's program, as `row.list_blocks` needs
 _MOST_BLOCKS = 2048  # a row's summaries live in one program's registers
 _SHORTLIST = 2048  # tokens, likewise
 MAX_VOCAB = 1 << 22
@@ -26,7 +27,7 @@ class _Shape(NamedTuple):
 _STREAMING = _Shape(tokens=2048, warps=4)
 _PER_ROW = _Shape(tokens=8192, warps=8, registers=128)
 _IN_TEAMS = _PER_ROW._replace(in_teams=True)
-#: Programs of that shape on one SM, which has 65,536 registers.
+#: Programs of the per-row shape on one SM, which has 65,536 registers.
 RESIDENT = 2
 
 _FLOATS, _INTS, _LONGS = pointer(torch.float32), pointer(torch.int32), pointer(torch.int64)
@@ -59,7 +60,7 @@ def block_size(vocab: int) -> int:
 
 
 def padded_blocks(vocab: int) -> int:
-    return max(256, next_power_of_2(ceil_div(vocab, block_size(vocab))))
+    return max(_LEAST_BLOCKS, next_power_of_2(ceil_div(vocab, block_size(vocab))))
 
 
 def scratch_bytes(vocab: int, rows: int) -> int:

@@ -37,13 +37,13 @@ class Scratch(NamedTuple):
     """Each is ``[rows, BLOCKS]`` but the last, which is ``[rows, SHORTLIST]``."""
 
     maxima: Pointer
-    totals: Pointer  # each block's mass under its own maximum; later, whatever a row's program sums by block
-    listed: Pointer  # the blocks that a row's program is revisiting
+    totals: Pointer  # each block's mass under its own maximum; later, a pass's sums, or what a team exchanges
+    listed: Pointer  # the blocks that a row's program is revisiting; before that, in `logprobs`, a count for each
     shortlist: Pointer  # the tokens that it has gathered from them
 
 
 class Marks(NamedTuple):
-    """Each is ``[rows]``."""
+    """Each row's `order.Mark`, as two arrays of ``[rows]``."""
 
     logits: Pointer
     tokens: Pointer
@@ -71,6 +71,8 @@ class Chains(NamedTuple):
 
 
 class BySlot(NamedTuple):
+    """A tensor of ``[rows, slots, ...]``."""
+
     base: Pointer
     row_stride: Int
     slot_stride: Int

@@ -14,11 +14,7 @@ from surefoot.runtime.kernels.common import INF
 from surefoot.sampling.kernels.arguments import Constants
 from surefoot.sampling.kernels.crowded import close_in, nth_equal
 from surefoot.sampling.kernels.order import Mark, down_to, first_where, lowest, stricter
-from surefoot.sampling.kernels.row import (
-    Row,
-    narrowed,
-    weight_of,
-)
+from surefoot.sampling.kernels.row import Row, narrowed, weight_of
 from surefoot.sampling.kernels.search import Bracket, amount_of, narrow
 from surefoot.sampling.kernels.shortlist import Shortlist, gather, load_shortlist
 

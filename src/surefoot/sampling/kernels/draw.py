@@ -32,7 +32,8 @@ def draw(
 ) -> None:
     """out ~ softmax(logits / temperature) over the tokens that the filters keep; -1 if there are none.
 
-    Grid: a team for each row. It follows `summarise`, so it reads the parameters while that still runs.
+    Grid: (rows, members of a team). Members that the row does not need leave at once. The others all find the same
+    token, and the first writes it. It follows `summarise`, so it reads the parameters while that still runs.
     """
     admit_next_kernel(C.PDL)
     index = tl.program_id(0).to(tl.int64)

@@ -63,6 +63,7 @@ def middle_float(low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def first_where(condition: tl.tensor) -> tl.tensor:
+    """The lowest index at which it holds, or LAST_TOKEN if there is none."""
     return tl.min(tl.where(condition, tl.arange(0, condition.shape[0]), LAST_TOKEN))
 
 
