@@ -1,17 +1,14 @@
 """The tensors of an attention case, and the check of a result against float64."""
 
 import math
-from collections.abc import Callable
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from surefoot.bench.contender import Contender
 from surefoot.bench.workloads import AttentionWorkload
 from surefoot.runtime.variant import ceil_div
-
-#: A contender: given a layer's number, it attends and returns ``[tokens, q_heads, head_dim]``.
-Layer = Callable[[int], Tensor]
 
 _CYCLE_BYTES = 256 << 20  # read between two uses of a layer's cache: several times any L2
 _CHECKED_TOKENS = 8  # at each end of each request
@@ -50,12 +47,12 @@ class AttentionCase:
     def reset(self) -> None:
         """Nothing to restore: no contender writes to its inputs."""
 
-    def check(self, run: Layer) -> tuple[float, bool]:
+    def check(self, run: Contender) -> tuple[float, bool]:
         """The relative error, and whether it is only rounding. A rival may round the query to the cache's fp8."""
         self.out.fill_(math.nan)
         out = run(0)
         error = float((out[self._rows].double() - self._expected).norm() / self._expected.norm())
-        return error, bool(out.isfinite().all()) and error < (0.06 if self.workload.kv_dtype.itemsize == 1 else 0.005)
+        return error, bool(out.isfinite().all()) and error < (0.06 if self.workload.has_fp8_cache else 0.005)
 
     def _reference(self) -> tuple[list[int], Tensor]:
         rows, results, device = [], [], self.q.device

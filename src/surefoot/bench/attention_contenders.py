@@ -15,14 +15,15 @@ from surefoot.attention.batch import Batch
 from surefoot.attention.cache import KVCache
 from surefoot.attention.server import PagedAttention
 from surefoot.attention.spec import AttentionSpec, Limits
-from surefoot.bench.attention_case import AttentionCase, Layer
+from surefoot.bench.attention_case import AttentionCase
+from surefoot.bench.contender import Contender
 from surefoot.compat import flash_attn
 from surefoot.compat import flashinfer as as_flashinfer
 
 _FLASHINFER_WORKSPACE_BYTES = 394 << 20  # vLLM's default
 
 
-def surefoot(case: AttentionCase, batch_invariant: bool = False) -> Layer:
+def surefoot(case: AttentionCase, batch_invariant: bool = False) -> Contender:
     attention, _ = surefoot_planned(case, batch_invariant)
     caches = [KVCache(k, v) for k, v in zip(case.k, case.v, strict=True)]
     return lambda layer: attention(case.q, caches[layer], out=case.out)
@@ -47,9 +48,9 @@ def surefoot_planned(case: AttentionCase, batch_invariant: bool = False) -> tupl
     return attention, batch
 
 
-def surefoot_as_flash_attn(case: AttentionCase) -> Layer | None:
+def surefoot_as_flash_attn(case: AttentionCase) -> Contender | None:
     """Unlike the others, it plans inside the timed call: its interface has no other place."""
-    if _is_fp8(case):
+    if case.workload.has_fp8_cache:
         return None
     options: Any = {"block_table": case.block_table, "causal": True, "window_size": _window_pair(case)}
     if case.max_query_len == 1:
@@ -60,14 +61,14 @@ def surefoot_as_flash_attn(case: AttentionCase) -> Layer | None:
     return lambda layer: flash_attn.flash_attn_varlen_func(case.q, case.k[layer], case.v[layer], *batch, **options)
 
 
-def surefoot_as_flashinfer(case: AttentionCase) -> Layer:
+def surefoot_as_flashinfer(case: AttentionCase) -> Contender:
     workspace = case.q.new_empty(0)
     if case.max_query_len > 1:
         return _through_wrapper(case, as_flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace), case.cu_seqlens_q)
     return _through_wrapper(case, as_flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace))
 
 
-def pytorch(case: AttentionCase) -> Layer:
+def pytorch(case: AttentionCase) -> Contender:
     """Gathers the pages of each run of equal requests, and calls SDPA on them."""
     groups, request, device = [], 0, case.q.device
     for count, new, total in case.workload.requests:
@@ -94,7 +95,7 @@ def pytorch(case: AttentionCase) -> Layer:
     return run
 
 
-def flash_attention_3(case: AttentionCase, splits: int = 0) -> Layer:
+def flash_attention_3(case: AttentionCase, splits: int = 0) -> Contender:
     """With ``splits`` at 0 it chooses how many. One is its way to batch invariance."""
     from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
 
@@ -112,7 +113,7 @@ def flash_attention_3(case: AttentionCase, splits: int = 0) -> Layer:
         window_size=_window_pair(case),
         num_splits=splits,
     )
-    descale = _unit_scales(case) if _is_fp8(case) else None
+    descale = _unit_scales(case) if case.workload.has_fp8_cache else None
     attend = functools.partial(
         flash_attn_varlen_func,
         case.q.to(workload.kv_dtype),  # with an fp8 cache it takes only an fp8 query
@@ -132,7 +133,7 @@ def flash_attention_3(case: AttentionCase, splits: int = 0) -> Layer:
     return _into_out(case, attend)
 
 
-def vllm_triton(case: AttentionCase) -> Layer:
+def vllm_triton(case: AttentionCase) -> Contender:
     from vllm.v1.attention.ops.triton_unified_attention import KVQuantMode, unified_attention
 
     # As vLLM sets them: batches of up to this many requests are split into this many segments.
@@ -159,24 +160,24 @@ def vllm_triton(case: AttentionCase) -> Layer:
         softmax_segm_output=sums.new_empty(*sums.shape, case.head_dim),
         softmax_segm_max=torch.empty_like(sums),
         softmax_segm_expsum=sums,
-        kv_quant_mode=KVQuantMode.FP8_PER_TENSOR if _is_fp8(case) else KVQuantMode.NONE,
+        kv_quant_mode=KVQuantMode.FP8_PER_TENSOR if case.workload.has_fp8_cache else KVQuantMode.NONE,
     )
     return _into_out(case, attend)
 
 
-def flashinfer_paged(case: AttentionCase, backend: str) -> Layer | None:
+def flashinfer_paged(case: AttentionCase, backend: str) -> Contender | None:
     import flashinfer
 
-    if backend == "fa3" and (case.max_query_len < 16 or _is_fp8(case)):
+    if backend == "fa3" and (case.max_query_len < 16 or case.workload.has_fp8_cache):
         return None
     wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(_flashinfer_workspace(case), "NHD", backend=backend)
     return _through_wrapper(case, wrapper, case.cu_seqlens_q)
 
 
-def flashinfer_persistent(case: AttentionCase) -> Layer | None:
+def flashinfer_persistent(case: AttentionCase) -> Contender | None:
     import flashinfer
 
-    if case.workload.window or _is_fp8(case) or case.head_dim != 128:
+    if case.workload.window or case.workload.has_fp8_cache or case.head_dim != 128:
         return None
     wrapper = flashinfer.BatchAttention("NHD")
     shape = (*case.workload.heads, case.head_dim, case.workload.page_size)
@@ -184,17 +185,17 @@ def flashinfer_persistent(case: AttentionCase) -> Layer | None:
     return _into_out(case, lambda k, v: wrapper.run(case.q, (k, v), out=case.out))
 
 
-def flashinfer_xqa(case: AttentionCase) -> Layer | None:
+def flashinfer_xqa(case: AttentionCase) -> Contender | None:
     from flashinfer.decode import xqa_batch_decode_with_kv_cache
 
-    if case.max_query_len > 1 or _is_fp8(case):
+    if case.max_query_len > 1 or case.workload.has_fp8_cache:
         return None
     batch = (_flashinfer_workspace(case), case.block_table, case.seq_lens, case.max_seq_len)
     options = {"bmm1_scale": case.head_dim**-0.5, "window_left": _window_pair(case)[0], "out": case.out}
     return _into_out(case, lambda k, v: xqa_batch_decode_with_kv_cache(case.q, (k, v), *batch, **options))
 
 
-CONTENDERS: dict[str, Callable[[AttentionCase], Layer | None]] = {
+CONTENDERS: dict[str, Callable[[AttentionCase], Contender | None]] = {
     "surefoot": surefoot,
     "surefoot-invariant": functools.partial(surefoot, batch_invariant=True),
     "surefoot-as-flashinfer": surefoot_as_flashinfer,
@@ -210,7 +211,7 @@ CONTENDERS: dict[str, Callable[[AttentionCase], Layer | None]] = {
 }
 
 
-def _through_wrapper(case: AttentionCase, wrapper: Any, *qo_indptr: Tensor) -> Layer:
+def _through_wrapper(case: AttentionCase, wrapper: Any, *qo_indptr: Tensor) -> Contender:
     """For FlashInfer's paged wrappers. The decode one takes no ``qo_indptr``."""
     page_size = case.workload.page_size
     wrapper.plan(
@@ -228,16 +229,12 @@ def _through_wrapper(case: AttentionCase, wrapper: Any, *qo_indptr: Tensor) -> L
     return _into_out(case, lambda k, v: wrapper.run(case.q, (k, v), out=case.out))
 
 
-def _into_out(case: AttentionCase, attend: Callable[[Tensor, Tensor], object]) -> Layer:
+def _into_out(case: AttentionCase, attend: Callable[[Tensor, Tensor], object]) -> Contender:
     def run(layer: int) -> Tensor:
         attend(case.k[layer], case.v[layer])
         return case.out
 
     return run
-
-
-def _is_fp8(case: AttentionCase) -> bool:
-    return case.workload.kv_dtype.itemsize == 1
 
 
 def _window_pair(case: AttentionCase) -> tuple[int, int]:

@@ -5,17 +5,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from surefoot.bench.attention_case import Layer
+from surefoot.bench.contender import Contender
 from surefoot.bench.sampling_case import SamplingCase
 from surefoot.sampling.sampler import sample
 
 
-def surefoot(case: SamplingCase) -> Layer:
+def surefoot(case: SamplingCase) -> Contender:
     (mode,) = case.workload.modes
     return lambda layer: sample(case.logits[layer], temperature=mode.temperature, top_k=mode.top_k, top_p=mode.top_p)
 
 
-def transformers(case: SamplingCase) -> Layer:
+def transformers(case: SamplingCase) -> Contender:
     """What its `generate` does at each step."""
     from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
@@ -32,4 +32,4 @@ def transformers(case: SamplingCase) -> Layer:
     return run
 
 
-CONTENDERS: dict[str, Callable[[SamplingCase], Layer | None]] = {"surefoot": surefoot, "transformers": transformers}
+CONTENDERS: dict[str, Callable[[SamplingCase], Contender | None]] = {"surefoot": surefoot, "transformers": transformers}

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from surefoot.bench import attention_contenders, cold_start, cpu_contenders, sampling_contenders
-from surefoot.bench.attention_case import AttentionCase, Layer
+from surefoot.bench.attention_case import AttentionCase
+from surefoot.bench.contender import Contender
 from surefoot.bench.host_time import host_time
 from surefoot.bench.sampling_case import SamplingCase
 from surefoot.bench.workloads import CPU_GROUP, AttentionWorkload, ColdStart, Workload
@@ -22,7 +23,7 @@ _PLANS = 16  # in the graph that times them
 _PACKAGES = {"fa3": "vllm", "pytorch": "torch"}  # by a name's first word, where that is not the package's name
 
 Case = AttentionCase | SamplingCase
-Builders = Mapping[str, Callable[[Any], Layer | None]]
+Builders = Mapping[str, Callable[[Any], Contender | None]]
 
 
 @dataclass
@@ -101,7 +102,7 @@ def _run_on_cpu(case: SamplingCase, rivals: Sequence[str], repeats: int) -> dict
     return timings
 
 
-def _checked(case: Case, builders: Builders, rivals: Sequence[str]) -> tuple[dict[str, Timing], dict[str, Layer]]:
+def _checked(case: Case, builders: Builders, rivals: Sequence[str]) -> tuple[dict[str, Timing], dict[str, Contender]]:
     """An entry for each contender that serves the case, and those of them that got it right."""
     timings: dict[str, Timing] = {}
     contenders = {}
@@ -120,8 +121,8 @@ def _checked(case: Case, builders: Builders, rivals: Sequence[str]) -> tuple[dic
 
 
 def _time_on_gpu(
-    case: Case, contenders: dict[str, Layer], timings: dict[str, Timing], repeats: int
-) -> dict[str, Layer]:
+    case: Case, contenders: dict[str, Contender], timings: dict[str, Timing], repeats: int
+) -> dict[str, Contender]:
     """Fills in the graph and host times. Returns the contenders that could be captured."""
     graphs = {}
     for name, contender in contenders.items():

@@ -6,7 +6,7 @@ from itertools import cycle, islice
 import torch
 from torch import Tensor
 
-from surefoot.bench.attention_case import Layer
+from surefoot.bench.contender import Contender
 from surefoot.bench.sampling_logits import KINDS
 from surefoot.bench.sampling_oracle import Columns, Oracle, Verdict
 from surefoot.bench.workloads import SamplingWorkload
@@ -48,7 +48,7 @@ class SamplingCase:
         for logits, pristine in zip(self.logits, self._pristine, strict=True):
             logits.copy_(pristine)
 
-    def check(self, run: Layer, exact_ties: bool = True) -> tuple[float, bool]:
+    def check(self, run: Contender, exact_ties: bool = True) -> tuple[float, bool]:
         """How far the draws' mean quantile is from a half; and whether that is chance and all were kept tokens."""
         verdicts = [
             Oracle(self._pristine[layer], self._columns, exact_ties).judge(self._draws(run, layer))
@@ -58,7 +58,7 @@ class SamplingCase:
         error = max(0.0, float(low.mean()) - 0.5, 0.5 - float(high.mean()))
         return error, bool(allowed.all()) and error < 5 / math.sqrt(12 * allowed.numel())
 
-    def _draws(self, run: Layer, layer: int) -> Tensor:
+    def _draws(self, run: Contender, layer: int) -> Tensor:
         """``[rows, draws]``. A small batch is drawn again at other positions."""
         draws = []
         try:

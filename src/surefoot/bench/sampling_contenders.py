@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surefoot.bench.attention_case import Layer
+from surefoot.bench.contender import Contender
 from surefoot.bench.sampling_case import SamplingCase
 from surefoot.sampling.sampler import Sampler
 
 _CAKE_MOST_K = 1024
 
 
-def surefoot(case: SamplingCase) -> Layer:
+def surefoot(case: SamplingCase) -> Contender:
     workload = case.workload
     sampler = Sampler(workload.vocab, max(256, workload.rows), dtype=workload.dtype, device=case.seeds.device)
     filters = ((case.top_k, 0), (case.top_p, 1.0), (case.min_p, 0.0))
@@ -32,7 +32,7 @@ def surefoot(case: SamplingCase) -> Layer:
     return run
 
 
-def pytorch(case: SamplingCase) -> Layer:
+def pytorch(case: SamplingCase) -> Contender:
     """A sort for the filters, and an exponential race for the draw."""
 
     def race(probabilities: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ def pytorch(case: SamplingCase) -> Layer:
     return _with_greedy_rows(case, draw)
 
 
-def vllm_triton(case: SamplingCase) -> Layer:
+def vllm_triton(case: SamplingCase) -> Contender:
     from vllm.v1.sample.ops.topk_topp_triton import apply_top_k_top_p_triton
     from vllm.v1.worker.gpu.sample.gumbel import apply_temperature, gumbel_sample
 
@@ -78,7 +78,7 @@ def vllm_triton(case: SamplingCase) -> Layer:
     return run
 
 
-def flashinfer(case: SamplingCase) -> Layer:
+def flashinfer(case: SamplingCase) -> Contender:
     from flashinfer import sampling
 
     def draw(logits: Tensor) -> Any:
@@ -97,7 +97,7 @@ def flashinfer(case: SamplingCase) -> Layer:
     return _with_greedy_rows(case, draw)
 
 
-def flashinfer_cake(case: SamplingCase) -> Layer | None:
+def flashinfer_cake(case: SamplingCase) -> Contender | None:
     """FlashInfer's top-k sampler, which needs a bound on k from the host."""
     most_k = None if case.top_k is None else int(case.top_k.max())
     if most_k is None or most_k > _CAKE_MOST_K or case.min_p is not None:
@@ -114,7 +114,7 @@ def flashinfer_cake(case: SamplingCase) -> Layer | None:
     return _with_greedy_rows(case, draw)
 
 
-def _with_greedy_rows(case: SamplingCase, draw: Callable[[Tensor], Tensor]) -> Layer:
+def _with_greedy_rows(case: SamplingCase, draw: Callable[[Tensor], Tensor]) -> Contender:
     """``draw`` gets float32 logits, which it may overwrite."""
 
     def run(layer: int) -> Tensor:
@@ -135,7 +135,7 @@ def _scaled(case: SamplingCase, logits: Tensor) -> Tensor:
     return logits
 
 
-CONTENDERS: dict[str, Callable[[SamplingCase], Layer | None]] = {
+CONTENDERS: dict[str, Callable[[SamplingCase], Contender | None]] = {
     "surefoot": surefoot,
     "vllm-triton": vllm_triton,
     "flashinfer": flashinfer,

@@ -1,4 +1,4 @@
-"""The cases, read from workloads.json."""
+"""The cases: those declared in workloads.json, the cold start, and a sweep of decode steps."""
 
 import json
 from collections.abc import Sequence
@@ -34,6 +34,10 @@ class AttentionWorkload:
     def lengths(self) -> list[tuple[int, int]]:
         """Each request's new and total tokens."""
         return [(new, total) for count, new, total in self.requests for _ in range(count)]
+
+    @property
+    def has_fp8_cache(self) -> bool:
+        return self.kv_dtype.itemsize == 1
 
     @property
     def bytes_moved(self) -> int:
