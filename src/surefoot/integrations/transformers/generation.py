@@ -1,7 +1,6 @@
 """Generates text with Surefoot's attention in the model and its sampler in the loop."""
 
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import StoppingCriteriaList, StopStringCriteria
 
-from surefoot.errors import InputError, SurefootError
+from surefoot.errors import InputError, SurefootError, warn
 from surefoot.integrations.transformers.attention import recording_backends
 from surefoot.integrations.transformers.loading import not_served
 from surefoot.integrations.transformers.stepping import GraphStepper, Stepper
@@ -39,9 +38,7 @@ class Sampling:
             return {"temperature": 0.0, "seeds": 0}
         for name, neutral in _OTHER_FILTERS.items():
             if getattr(defaults, name, None) not in (None, neutral):
-                warnings.warn(
-                    f"The model's {name} is not applied: Surefoot's sampler has no such filter.", stacklevel=2
-                )
+                warn(f"The model's {name} is not applied: Surefoot's sampler has no such filter.")
         return _FILTERS | _filters_set_in(defaults) | asked | {"seeds": self.seed}
 
 
@@ -135,7 +132,7 @@ def _within_context(model: Any, longest_prompt: int, max_new_tokens: int) -> int
     if longest_prompt >= context:
         raise InputError(f"A prompt has {longest_prompt:,} tokens, and the model's context is {context:,}. Shorten it.")
     room: int = context - longest_prompt
-    warnings.warn(f"The model's context of {context:,} leaves room for only {room:,} new tokens.", stacklevel=2)
+    warn(f"The model's context of {context:,} leaves room for only {room:,} new tokens.")
     return room
 
 
