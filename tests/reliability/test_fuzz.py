@@ -1,14 +1,12 @@
 """Random specs, batches, layouts, backends and filters, against float64. Guard bytes surround all that is written."""
 
-import math
-
 import torch
 
 import surefoot as sf
 from tests.reliability import cases
-from tests.sampling import reference
 from tests.sampling.rows import KINDS, make_row
 from tests.sampling.test_logprobs import check as check_logprobs
+from tests.sampling.test_results import check_kept
 from tests.support import DEVICE, HAS_GPU, GuardedAllocations, floats, ints
 
 BLOCK = 125 if HAS_GPU else 4
@@ -83,12 +81,7 @@ def test_sampling(block, seeds):
                     logits[row, None], ints([dice.randrange(vocab)]), cases.spread(dice, min(vocab, 200)), backend
                 )
 
-            must, may = reference.bounds(logits[row], **each[row])
-            kept = (filtered[row] > -math.inf).cpu().numpy()
-            overflows = (logits[row].float() / floats(each[row]["temperature"] or 1) == -math.inf).cpu().numpy()
-            assert (kept | overflows)[must].all()
-            assert not kept[~may].any()
+            drawn = [int(tokens[row]), *chains[row, : 1 + accepted[row]].tolist()]
+            check_kept(logits[row], filtered[row], drawn, **each[row])
             assert tokens[row] == alone
             assert accepted[row] == (chains[row, 0] == drafts[row, 0])
-            for token in (int(tokens[row]), *chains[row, : 1 + accepted[row]].tolist()):
-                assert token >= 0 and may[token] if may.any() else token == -1

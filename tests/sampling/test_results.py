@@ -15,10 +15,9 @@ from tests.support import DEVICE, HAS_GPU, floats, ints
 INF, NAN = math.inf, math.nan
 
 
-def check_row(row, backend, draws=2, **parameters):
+def check_kept(row, filtered, tokens, **parameters):
+    """``filtered`` is what `filter_logits` made of ``row``, and ``tokens`` is a list of draws from it."""
     must, may = reference.bounds(row, **parameters)
-    original = row.clone()
-    (filtered,) = sf.filter_logits(row[None], backend=backend, **parameters)
     temperature = parameters.get("temperature", 1.0)
     scaled = row.float() / floats(1.0 if temperature < 1e-5 else temperature)
     kept, overflowed = (filtered > -INF).cpu().numpy(), (scaled == -INF).cpu().numpy()
@@ -26,9 +25,15 @@ def check_row(row, backend, draws=2, **parameters):
     assert not kept[~may].any()
     assert filtered.dtype == torch.float32
     torch.testing.assert_close(filtered[kept], scaled[kept], rtol=2e-7, atol=0)
+    for token in tokens:
+        assert (token >= 0 and may[token]) if may.any() else token == -1
 
+
+def check_row(row, backend, draws=2, **parameters):
+    original = row.clone()
+    (filtered,) = sf.filter_logits(row[None], backend=backend, **parameters)
     tokens = sf.sample(row.expand(draws, -1), seeds=ints(range(draws)), backend=backend, **parameters)
-    assert may[tokens.cpu().numpy()].all() if may.any() else (tokens == -1).all()
+    check_kept(row, filtered, tokens.tolist(), **parameters)
     torch.testing.assert_close(row, original, rtol=0, atol=0, equal_nan=True)
 
 
