@@ -34,7 +34,7 @@ def plan(requests, sms=132, vectors=None, spec=SPEC):
     backend.plan(workspace.tensor, sf.Batch(ints([0, *accumulate(queries)]), ints(keys), ints([[0]] * len(keys))))
     assert workspace.intact()
 
-    work, *recipes = layout.place(0, backend._tilings)
+    work, *recipes = layout.place(0, False, backend._tilings)
     words = workspace.tensor.cpu().view(torch.int32)
 
     def entries(region, lane, count):

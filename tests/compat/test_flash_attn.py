@@ -60,6 +60,7 @@ def test_slices_of_one_projection_are_read_in_place(monkeypatch):
     assert read == [(k.data_ptr(), v.data_ptr())] * 2
 
 
+@pytest.mark.usefixtures("any_backend")
 def test_a_dense_cache_is_appended_to_through_its_indices_and_padding():
     q, (k, v), caches = randn(2, 3, 4, 64), randn(2, 2, 3, 2, 64), randn(2, 4, 50, 2, 64)
     expected = caches.clone()
@@ -109,6 +110,45 @@ def test_a_decode_step_in_a_graph():
     graph.replay()
     assert torch.equal(caches[0, 1, 30], k[1, 0])
     assert_rows_match(outs[-1], q, [caches[:, 0], caches[:, 1, :31]])
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("any_backend")
+def test_calls_back_to_back_each_wait_for_their_own_plan():
+    """They share a workspace, so a kernel that read too early would find the plan of the call before."""
+    steps = [Step([(1, 3000), (1, 20)]), Step([(200, 900), (3, 70), (1, 5)]), Step([(1, 40)] * 300)] * 8
+    hints, outs = [int(step.qo_indptr.diff().max()) for step in steps], []
+
+    def attend():
+        outs[:] = [
+            flash_attn_varlen_func(step.q, step.k, step.v, step.qo_indptr, step.kv_indptr, hint, 3000, causal=True)
+            for step, hint in zip(steps, hints, strict=True)
+        ]
+
+    attend()
+    graph = capture(attend)
+    for _ in range(20):
+        graph.replay()
+        assert all(torch.equal(out, outs[index % 3]) for index, out in enumerate(outs))
+    for step, out in zip(steps[:3], outs, strict=False):
+        step.assert_matches(out)
+
+
+@pytest.mark.usefixtures("any_backend")
+def test_value_checks_see_each_request_s_own_length(monkeypatch):
+    monkeypatch.setenv("SUREFOOT_CHECK", "1")
+    step = Step([(1, 30), (2, 9)])
+    step.assert_matches(
+        flash_attn_varlen_func(step.q, step.k, step.v, step.qo_indptr, step.kv_indptr, 2, 30, causal=True)
+    )
+    with pytest.raises(sf.InputError, match=r"seq_lens\[1\] is -10"):
+        flash_attn_varlen_func(step.q, step.k, step.v, step.qo_indptr, ints([0, 30, 20]), 2, 30)
+
+
+def test_a_ragged_call_compiles_whole():
+    torch.compiler.reset()
+    step, attend = Step([(1, 30), (2, 9)]), torch.compile(flash_attn_varlen_func, fullgraph=True, backend="aot_eager")
+    step.assert_matches(attend(step.q, step.k, step.v, step.qo_indptr, step.kv_indptr, 2, 30, causal=True))
 
 
 def test_what_is_not_supported_is_named():

@@ -36,7 +36,20 @@ class Batch:
             checks.integer("max_query_len", self.max_query_len, 0, 2**63 - 1)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class OffsetBatch(Batch):
+    """For `paged_attention` only. Request r has ``seq_lens[r] - key_offsets[r]`` keys.
+
+    The plan kernel subtracts them, which saves a launch. They must be int32, contiguous and on the cache's device.
+    """
+
+    key_offsets: torch.Tensor | None
+
+
 def as_int32(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """With a last stride of 1."""
+    if tensor.dtype == torch.int32 and tensor.device == device and tensor.stride(-1) == 1:
+        return tensor
     if tensor.dtype == torch.int64:  # a value past 32 bits must stay out of range, not wrap into it
         tensor = tensor.clamp(-(2**31), 2**31 - 1)
     return tensor.to(device, torch.int32).contiguous()

@@ -1,6 +1,7 @@
 """A spec and its limits, bound to a backend on a device. Both public forms of the call run through one."""
 
 import functools
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from surefoot.attention.batch import Batch
 from surefoot.attention.hopper.tiles import gpu_obstacle, hopper_obstacle
 from surefoot.attention.spec import MAX_HEAD_DIM, AttentionSpec, Limits
 from surefoot.attention.torch_backend import TorchBackend
+from surefoot.attention.triton_backend import TritonBackend
 from surefoot.attention.workspace import Ceiling, ceiling_of, lay_out
 from surefoot.devices import gpu_of, is_capturing
 from surefoot.errors import warn
@@ -39,6 +41,17 @@ class Engine(NamedTuple):
         if self.checks_values and not is_capturing(workspace.device):
             value_checks.check_pages(batch, self.spec, call.q.shape[0], call.k.stored)
         self.backend.attend(workspace, batch, call)
+
+    def plan_and_attend(self, batch: Batch, call: Call, key_offsets: torch.Tensor | None) -> None:
+        """In a workspace that lasts for this call. ``key_offsets`` are as in `OffsetBatch`."""
+        workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=call.q.device)
+        if isinstance(self.backend, TritonBackend) and not self.checks_values:
+            self.backend.plan_and_attend(workspace, batch, call, key_offsets)
+            return
+        if key_offsets is not None:
+            batch = replace(batch, seq_lens=batch.seq_lens - key_offsets)
+        self.plan(workspace, batch)
+        self.attend(workspace, batch, call)
 
 
 ENGINES: dict[str, Engine] = {}

@@ -39,6 +39,8 @@ def is_aligned(tensor: torch.Tensor) -> bool:
 
 
 def aligned(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_contiguous() and not tensor.data_ptr() & 15:
+        return tensor
     return tensor if is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 

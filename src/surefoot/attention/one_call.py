@@ -1,5 +1,6 @@
 """Attention in one call, for scripts and tests: the spec and the limits are read off the tensors."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,13 +8,16 @@ from torch import Tensor
 
 from surefoot import checks
 from surefoot.attention.backend import Call
-from surefoot.attention.batch import Batch, as_int32
+from surefoot.attention.batch import Batch, OffsetBatch, as_int32
 from surefoot.attention.cache import KVCache
 from surefoot.attention.engine import choose_backend, engine_for
 from surefoot.attention.kernels.arguments import LONGEST
 from surefoot.attention.layouts import Scaled, aligned
 from surefoot.attention.spec import AttentionSpec, Limits
 from surefoot.runtime.variant import next_power_of_2
+
+# Their checks take longer than a launch.
+_spec, _limits = functools.lru_cache(AttentionSpec), functools.lru_cache(Limits)
 
 
 def paged_attention(
@@ -54,6 +58,7 @@ def paged_attention(
         as_int32(batch.seq_lens, device),
         as_int32(batch.block_table, device),
         None if batch.kv_starts is None else as_int32(batch.kv_starts, device),
+        batch.key_offsets if isinstance(batch, OffsetBatch) else None,
         batch.max_query_len,
         q.shape[2] ** -0.5 if scale is None else checks.number("scale", scale),
         causal,
@@ -87,6 +92,7 @@ def _attend(
     seq_lens: Tensor,
     block_table: Tensor,
     kv_starts: Tensor | None,
+    key_offsets: Tensor | None,
     max_query_len: int | None,
     scale: float,
     causal: bool,
@@ -98,7 +104,7 @@ def _attend(
     return_lse: bool,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
-    spec = AttentionSpec(
+    spec = _spec(
         q_heads=q.shape[1],
         kv_heads=k.shape[2],
         head_dim=q.shape[2],
@@ -114,17 +120,14 @@ def _attend(
     )
     # Rounded up, so that a few engines serve batches of every size.
     requests, tokens = next_power_of_2(seq_lens.shape[0]), next_power_of_2(q.shape[0])
-    limits = Limits(max_requests=requests, max_tokens=tokens, max_context=LONGEST)
+    limits = _limits(max_requests=requests, max_tokens=tokens, max_context=LONGEST)
     engine = engine_for(spec, limits, q.device, choose_backend(backend, q.device, spec))
 
     out, lse = _results(q, return_lse)
-    workspace = torch.empty(engine.workspace_bytes, dtype=torch.uint8, device=q.device)
     batch = Batch(cu_seqlens_q, seq_lens, block_table, kv_starts=kv_starts, max_query_len=max_query_len)
     keys, values = Scaled(k, k_scale, k_scale_tensor), Scaled(v, v_scale, v_scale_tensor)
-    engine.plan(workspace, batch)
-    engine.attend(
-        workspace, batch, Call(aligned(q), keys, values, out, lse if return_lse else None, scale, sinks, slopes)
-    )
+    call = Call(aligned(q), keys, values, out, lse if return_lse else None, scale, sinks, slopes)
+    engine.plan_and_attend(batch, call, key_offsets)
     return out, lse
 
 

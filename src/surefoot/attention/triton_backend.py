@@ -45,20 +45,29 @@ class TritonBackend:
         tilings = tiles or choose_tilings(self._spec, gpu)
         return tilings, attention_variants(self._spec, tilings, gpu)
 
-    def plan(self, workspace: torch.Tensor, batch: Batch) -> None:
+    def plan_and_attend(
+        self, workspace: torch.Tensor, batch: Batch, call: Call, key_offsets: torch.Tensor | None
+    ) -> None:
+        self.plan(workspace, batch, key_offsets, is_pending=True)
+        self.attend(workspace, batch, call, is_pending=True)
+
+    def plan(
+        self, workspace: torch.Tensor, batch: Batch, key_offsets: torch.Tensor | None = None, is_pending: bool = False
+    ) -> None:
         requests = args.Requests(
             batch.cu_seqlens_q.data_ptr(),
             batch.seq_lens.data_ptr(),
             address_of(batch.kv_starts),
+            address_of(key_offsets),
             batch.seq_lens.shape[0],
             self._limits.max_tokens,
             self._spec.kv_heads,
             self._spec.group,
             self._layout.decode_rows,
         )
-        self._plan((2, 1), requests, self._visibility, *self._placed(workspace.data_ptr()))
+        self._plan((2, 1), requests, self._visibility, *self._placed(workspace.data_ptr(), is_pending))
 
-    def attend(self, workspace: torch.Tensor, batch: Batch, call: Call) -> None:
+    def attend(self, workspace: torch.Tensor, batch: Batch, call: Call, is_pending: bool = False) -> None:
         q, k, v = call.q, call.k, call.v
         (keys, k_scale, k_tensor), (values, v_scale, v_tensor) = k, v
         tokens, hint, shape = q.shape[0], batch.max_query_len, keys.shape
@@ -71,7 +80,7 @@ class TritonBackend:
             cache = self._caches[identity] = self._cache_arguments(k, v)
 
         scoring = call.scale, self._softcap, address_of(call.sinks), address_of(call.slopes)
-        work = self._placed(workspace.data_ptr()).work
+        work = self._placed(workspace.data_ptr(), is_pending).work
         results = rows_of("out", call.out) + lse_of(call.lse) + (tokens, self._spec.kv_heads)
         shared = table_of(batch.block_table, shape) + self._visibility + results + work + scoring
         decodes_only = tokens <= self._longest_decode or (hint is not None and hint <= self._longest_decode)

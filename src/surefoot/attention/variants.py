@@ -21,7 +21,7 @@ _LSE = args.Lse(_FLOATS, stride())
 _VISIBILITY = args.Visibility(I32, I32)
 _TABLE = args.Table(_INTS, stride(), I32, I32, I32)
 _SCORING = args.Scoring(F32, F32, _FLOATS, _FLOATS)
-_WORK = args.Work(_RECORDS, _RECORDS, _RECORDS, _RECORDS, _RECORDS, pointer(torch.float32, 16), _FLOATS)
+_WORK = args.Work(_RECORDS, _RECORDS, _RECORDS, _RECORDS, _RECORDS, pointer(torch.float32, 16), _FLOATS, I32)
 _CREW = args.Crew(I32, I32, I32)
 _RECIPE = args.Recipe(_INTS, _INTS, _INTS, _INTS, _INTS, _INTS, I32, I32, I32, I32, I32, I32, F32, F32, F32, F32)
 
@@ -59,7 +59,7 @@ def merge_variant(head_dim: int, dtype: torch.dtype, gpu: Gpu) -> Variant:
 
 
 def _plan(spec: AttentionSpec, gpu: Gpu) -> Variant:
-    requests = args.Requests(_INTS, _INTS, _INTS, I32, I32, I32, I32, I32)
+    requests = args.Requests(_INTS, _INTS, _INTS, _INTS, I32, I32, I32, I32, I32)
     parameters = (requests, _VISIBILITY, _WORK, _RECIPE, _RECIPE)
     constants = args.PlanConstants(BLOCK=256, INVARIANT=spec.batch_invariant, PDL=gpu.has_pdl)
     # With no figure for the registers, ptxas spills some to make room for more programs. There are only two.

@@ -71,7 +71,7 @@ class Layout:
     def size(self) -> int:
         return sum(self.regions().values())
 
-    def place(self, address: int, tilings: Tilings) -> Placed:
+    def place(self, address: int, is_pending: bool, tilings: Tilings) -> Placed:
         regions = self.regions()
         starts = dict(zip(regions, accumulate(regions.values(), initial=address), strict=False))
 
@@ -83,7 +83,7 @@ class Layout:
             costs = item / tiling.keys, merge / tiling.keys, *shares
             return Recipe._make((*scratch, *bounds, *shape, *costs))
 
-        work = Work(*(starts[name] for name in Work._fields))
+        work = Work._make((*(starts[name] for name in Work._fields[:-1]), int(is_pending)))
         return Placed(work, recipe(0, self.decode, tilings.decode), recipe(1, self.prefill, tilings.prefill))
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from surefoot import checks
-from surefoot.attention.batch import Batch
+from surefoot.attention.batch import OffsetBatch
 from surefoot.attention.cache import KVCache
 from surefoot.attention.one_call import paged_attention
 from surefoot.compat.arguments import count_to, edges, indices, look_up, refuse, refuse_gradients, slots_of
@@ -78,13 +78,14 @@ def flash_attn_varlen_func(
     refuse_gradients(q=q, k=k, v=v)
     checks.tensor("q", q, ("tokens", "q_heads", "head_dim"), checks.FLOATS)
     queries = edges("cu_seqlens_q", cu_seqlens_q, q.device)
-    keys, starts = indices("cu_seqlens_k", cu_seqlens_k, queries.shape, q.device), None
+    keys = indices("cu_seqlens_k", cu_seqlens_k, queries.shape, q.device)
+    firsts, ends, starts = keys[:-1], keys[1:], None
     if block_table is None:  # all the keys are one page
         for name, tensor in {"k": k, "v": v}.items():
             checks.tensor(name, tensor, ("keys", "kv_heads", "head_dim"), (q.dtype,))
-        k, v, block_table, starts = k[None], v[None], keys.new_zeros(len(keys) - 1, 1), keys[:-1]
+        k, v, block_table, starts = k[None], v[None], count_to(1, q.device).expand(len(firsts), 1), firsts
     longest = checks.integer("max_seqlen_q", _plain(max_seqlen_q), 0, 2**31)
-    batch = Batch(queries, keys.diff(), block_table, kv_starts=starts, max_query_len=longest)
+    batch = OffsetBatch(queries, ends, block_table, kv_starts=starts, key_offsets=firsts, max_query_len=longest)
     options = _scoring(softmax_scale, causal, window_size, softcap, alibi_slopes, longest)
     result = paged_attention(q, KVCache(k, v), batch, return_lse=return_attn_probs, **options)
     return (result[0], result[1].T.contiguous(), q.new_empty(0)) if return_attn_probs else result
@@ -138,9 +139,8 @@ def flash_attn_with_kvcache(
             raise InputError("k, v and cache_seqlens go together; give all three to append to the cache.")
         ends = _append(cache, table, ends, k, v)
 
-    rows = count_to(requests + 1, device)
-    lengths = ends if starts is None else ends - starts
-    batch = Batch(rows if queries == 1 else rows * queries, lengths, table, kv_starts=starts, max_query_len=queries)
+    rows = count_to(requests + 1, device) if queries == 1 else count_to(requests + 1, device) * queries
+    batch = OffsetBatch(rows, ends, table, kv_starts=starts, key_offsets=starts, max_query_len=queries)
     options |= {"return_lse": return_softmax_lse, "batch_invariant": num_splits == 1}
     result = paged_attention(q.flatten(0, 1), cache, batch, **options)
     if not return_softmax_lse:

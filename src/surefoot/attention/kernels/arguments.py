@@ -72,6 +72,7 @@ class Requests(NamedTuple):
     cu_seqlens_q: Pointer
     seq_lens: Pointer
     kv_starts: Pointer  # optional
+    key_offsets: Pointer  # optional; subtracted from seq_lens
     requests: Int
     max_tokens: Int
     heads: Int  # KV heads
@@ -89,6 +90,7 @@ class Work(NamedTuple):
     splits: Pointer  # the tiles that have several pieces
     partial_out: Pointer  # float32 [vectors, head_dim]
     partial_sums: Pointer  # float32 [vectors, 2]: the total and the peak
+    is_pending: Int  # attention starts while `plan` runs, and waits for it: for a plan that serves one call
 
 
 class Recipe(NamedTuple):

@@ -19,7 +19,7 @@ from surefoot.attention.kernels.worklist import (
     store_pieces,
     store_tile,
 )
-from surefoot.runtime.kernels.common import is_given, wait_for_previous_kernel
+from surefoot.runtime.kernels.common import admit_next_kernel, is_given, prefetch, wait_for_previous_kernel
 
 _LONGEST = tl.constexpr(LONGEST)
 _CLASSES = tl.constexpr(CLASSES)
@@ -36,8 +36,13 @@ def plan(
 ) -> None:
     """Grid: one program per lane. Every length is clamped, so junk gives a useless plan but never an unsafe one.
 
-    It does not admit the next kernel early, and ends with a release. That is what lets others read it without waiting.
+    Unless the work `is_pending`, it does not admit the next kernel early, and ends with a release. That is what lets
+    others read it without waiting.
     """
+    if C.PDL:
+        _prefetch_lengths(batch, C.BLOCK)
+    if work.is_pending:
+        admit_next_kernel(C.PDL)
     wait_for_previous_kernel(C.PDL)
     lane = tl.program_id(0)
     if lane == DECODE:
@@ -64,8 +69,19 @@ def plan(
         )
         counts = Counts(items, splits, split_rows, split_partials, tokens)
     store_counts(work, lane, counts)
-    tl.debug_barrier()
-    tl.atomic_xchg(work.claims + lane, 0, sem="release")
+    if work.is_pending:
+        tl.store(work.claims + lane, 0)
+    else:
+        tl.debug_barrier()
+        tl.atomic_xchg(work.claims + lane, 0, sem="release")
+
+
+@triton.jit
+def _prefetch_lengths(batch: Requests, BLOCK: tl.constexpr) -> None:
+    """A layer's keys push them out of the L2. Each thread takes a sector of 32 bytes."""
+    request = _clamp(batch.requests - 1, 0, 8 * tl.arange(0, BLOCK))
+    prefetch(batch.cu_seqlens_q + request)
+    prefetch(batch.seq_lens + request)
 
 
 @triton.jit
@@ -107,10 +123,8 @@ def _write_tiles(
         if not one_each:
             request, tiles_before = _search(recipe.tile_ends, batch.requests, index)
         queries = _queries(batch, request, live)
-        keys = _clamp(tl.load(batch.seq_lens + request, mask=live, other=0), 0, _LONGEST)
-        kv_start = tl.zeros_like(keys)
-        if is_given(batch.kv_starts):
-            kv_start = _clamp(tl.load(batch.kv_starts + request, mask=live, other=0), 0, _LONGEST)
+        keys = _keys(batch, request, live)
+        kv_start = _clamp(_optional(batch.kv_starts, request, live), 0, _LONGEST)
 
         row_start = (index - tiles_before) * recipe.rows
         row_stop = tl.minimum(row_start + recipe.rows, queries.length * batch.group)
@@ -142,7 +156,7 @@ def _share_room(
     for first in range(0, batch.requests, BLOCK):
         request = first + tl.arange(0, BLOCK)
         queries = _queries(batch, request, request < batch.requests).length
-        keys = _clamp(tl.load(batch.seq_lens + request, mask=request < batch.requests, other=0), 1, _LONGEST)
+        keys = tl.maximum(_keys(batch, request, request < batch.requests), 1)
         oldest = tl.maximum(keys - queries + 1 - visibility.window, 0)
         segments = segment_index(keys - 1, visibility) - segment_index(oldest, visibility) + 1
         needs = tl.where(segments > 1, segments.to(tl.int64) * queries * batch.group * batch.heads, 0)
@@ -220,6 +234,17 @@ def _queries(batch: Requests, request: tl.tensor, live: tl.tensor) -> Span:
     start = _clamp(tl.load(batch.cu_seqlens_q + request, mask=live, other=0), 0, batch.max_tokens)
     stop = _clamp(tl.load(batch.cu_seqlens_q + request + 1, mask=live, other=0), start, batch.max_tokens)
     return Span(start, stop - start)
+
+
+@triton.jit
+def _keys(batch: Requests, request: tl.tensor, live: tl.tensor) -> tl.tensor:
+    keys = tl.load(batch.seq_lens + request, mask=live, other=0) - _optional(batch.key_offsets, request, live)
+    return _clamp(keys, 0, _LONGEST)
+
+
+@triton.jit
+def _optional(values: tl.tensor, request: tl.tensor, live: tl.tensor) -> tl.tensor:
+    return tl.load(values + request, mask=tl.where(is_given(values), live, False), other=0)
 
 
 @triton.jit

@@ -27,6 +27,7 @@ from surefoot.attention.kernels.worklist import (
     with_keys,
     with_rows,
 )
+from surefoot.runtime.kernels.common import wait_for_previous_kernel
 
 NO_TICKET = tl.constexpr(-1)
 
@@ -46,6 +47,8 @@ class Item(NamedTuple):
 
 @triton.jit
 def open_queues(work: Work, crew: Crew, extent: Extent, C: AttendConstants) -> Queues:
+    if work.is_pending:
+        wait_for_previous_kernel(C.PDL)
     decode = load_counts(work, DECODE).items * extent.heads * crew.decode
     prefill = load_counts(work, PREFILL).items * extent.heads * crew.prefill * C.PARTS
     return Queues(decode, prefill, tl.minimum(decode, tl.maximum(crew.decoders, tl.num_programs(0) - prefill)))

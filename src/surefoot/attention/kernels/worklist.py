@@ -11,8 +11,8 @@ pieces, which write partial results for `finish` to merge. An *item* is one piec
 
 Neighbours in that order mostly read the same keys at the same time, which keeps prefill inside the L2.
 
-The plan is complete before any later kernel starts, so it may be read before waiting for the previous kernel. It is
-read past the L1, where a kernel that is still running could have left an older plan.
+Unless it `is_pending`, the plan is complete before any later kernel starts, so it may be read before waiting for the
+previous kernel. It is read past the L1, where a kernel that is still running could have left an older plan.
 """
 
 from typing import NamedTuple
