@@ -21,6 +21,8 @@ from tests.support import DEVICE, HAS_GPU, ints
 
 GPU = gpu_of(resolve(DEVICE))
 TARGET = target_of(GPU) or GPUS["h100"]
+# In float32 it needs one sampler, not two, and no Hopper kernel.
+SMALL = QWEN3_32B | {"torch_dtype": "float32", "head_dim": 16, "vocab_size": 300}
 
 SERVER = """
 import sys
@@ -44,16 +46,16 @@ finally:
 """
 
 
-@pytest.fixture(scope="module")
-def qwen(tmp_path_factory):
+def build(config, tmp_path_factory):
     """The model's folder, and its bundle. The kernels are shared with other tests through the cache."""
-    model, folder = save(tmp_path_factory.mktemp("model"), QWEN3_32B), tmp_path_factory.mktemp("bundle")
+    model, folder = save(tmp_path_factory.mktemp("model"), config), tmp_path_factory.mktemp("bundle")
     bundle.build(folder, [Deployment.of(read_model(model), TARGET)])
     return model, folder
 
 
-def test_a_bundle_is_small_and_serves_with_no_triton_compiler_network_or_writing(qwen):
-    model, folder = qwen
+@pytest.mark.parametrize("config", [pytest.param(QWEN3_32B, marks=pytest.mark.slow), SMALL], ids=["qwen", "small"])
+def test_a_bundle_is_small_and_serves_with_no_triton_compiler_network_or_writing(config, tmp_path_factory):
+    model, folder = build(config, tmp_path_factory)
     assert bundle.verify(folder).bytes <= 5 << 20
     assert all(path.read_bytes().startswith(b"\x7fELF") for path in folder.glob("*.cubin"))
 
@@ -64,7 +66,8 @@ def test_a_bundle_is_small_and_serves_with_no_triton_compiler_network_or_writing
     assert (report["ok"], coverage["bundled"], report["stats"]["compiled"]) == (True, coverage["needed"], 0)
     assert (report["stats"]["loaded"] > 0) == HAS_GPU
 
-    assert cold_start.start_once(folder, DEVICE) > 0
+    if config is QWEN3_32B or not HAS_GPU:  # the start is of that model, and on the CPU it loads no kernel
+        assert cold_start.start_once(folder, DEVICE) > 0
 
 
 def test_a_cold_start_that_fails_gets_no_time(tmp_path):
@@ -95,8 +98,8 @@ def test_once_a_sampler_is_built_no_batch_or_filter_needs_another_kernel(nothing
 
 
 @pytest.mark.gpu
-def test_a_thousand_random_batches_run_from_the_bundle_and_load_nothing(qwen, nothing_loaded, monkeypatch):
-    model, folder = qwen
+def test_a_thousand_random_batches_run_from_the_bundle_and_load_nothing(tmp_path_factory, nothing_loaded, monkeypatch):
+    model, folder = build(QWEN3_32B, tmp_path_factory)
     for name, value in (("BUNDLE", str(folder)), ("COMPILE", "off"), ("CACHE_DIR", "/dev/null/cache")):
         monkeypatch.setenv(f"SUREFOOT_{name}", value)
     (spec,), dice = read_model(model).layers, random.Random(0)
