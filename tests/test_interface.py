@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import tomllib
 from pathlib import Path
 
 import typer
@@ -10,7 +11,8 @@ import surefoot as sf
 from surefoot import settings
 from surefoot.cli.app import app
 from surefoot.compat import flash_attn, flashinfer
-from surefoot.sampling.results import Logprobs, Verified
+from surefoot.compat.flashinfer._wrapper import Wrapper
+from surefoot.tuning.decorator import TunedKernel
 
 MODULES = sf, flash_attn, flashinfer, importlib.import_module("surefoot.integrations.transformers")
 
@@ -47,11 +49,23 @@ def interface():
     for module in MODULES:
         for name in module.__all__:
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
-    yield from (f"{result.__name__}: {' '.join(result._fields)}" for result in (Logprobs, Verified))
+    yield f"the options of the FlashInfer wrappers' run{signature(Wrapper._run)}"
+    yield f"an autotuned kernel's explain{signature(TunedKernel.explain)}"
+    yield f"surefoot.stats(): {' '.join(sf.stats())}"
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    yield from (f"{group}: {' '.join(names)}" for group, names in project["entry-points"].items())
+    yield f"extras: {' '.join(project['optional-dependencies'])}"
     yield from commands("$ surefoot", typer.main.get_command(app))
-    yield from (setting.name for setting in settings.ALL)
+    yield from (name for setting in settings.ALL for name in (setting.name, setting.fallback) if name)
 
 
 def test_the_public_names_and_signatures():
     pinned = Path(__file__).with_name("interface.txt").read_text(encoding="utf-8")
     assert sorted(interface()) == sorted(pinned.splitlines())
+
+
+def test_the_documented_attributes():
+    spec, limits = sf.AttentionSpec(q_heads=2, kv_heads=1, head_dim=8), sf.Limits(max_requests=1, max_tokens=1)
+    for server in (sf.PagedAttention(spec, limits, device="cpu"), sf.Sampler(10, device="cpu")):
+        assert (server.backend, type(server.workspace_bytes)) == ("torch", int)
+    assert isinstance(sf.__version__, str)

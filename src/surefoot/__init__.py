@@ -1,7 +1,7 @@
 """GPU kernels for LLM serving: paged attention and token sampling.
 
-The public interface is the names below, ``surefoot.integrations.transformers.register``, and ``__all__`` of the modules
-in ``surefoot.compat``. All else is private.
+The public names are those below, ``surefoot.integrations.transformers.register``, and ``__all__`` of the modules in
+``surefoot.compat``. All others are private.
 """
 
 import importlib
@@ -18,10 +18,12 @@ __all__ = [
     "InputError",
     "KVCache",
     "Limits",
+    "Logprobs",
     "PagedAttention",
     "Sampler",
     "SettingsError",
     "SurefootError",
+    "Verified",
     "WorkspaceError",
     "autotune",
     "filter_logits",
@@ -43,6 +45,7 @@ if TYPE_CHECKING:
     from surefoot.attention.spec import AttentionSpec, Limits
     from surefoot.attention.workspace import workspace_bytes
     from surefoot.runtime.loader import stats
+    from surefoot.sampling.results import Logprobs, Verified
     from surefoot.sampling.sampler import Sampler, filter_logits, logprobs, sample, verify_draft
     from surefoot.tuning.decorator import autotune
 else:
@@ -52,8 +55,10 @@ else:
         "Batch": "attention.batch",
         "KVCache": "attention.cache",
         "Limits": "attention.spec",
+        "Logprobs": "sampling.results",
         "PagedAttention": "attention.server",
         "Sampler": "sampling.sampler",
+        "Verified": "sampling.results",
         "autotune": "tuning.decorator",
         "filter_logits": "sampling.sampler",
         "logprobs": "sampling.sampler",

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 import surefoot as sf
+from surefoot.attention.batch import OffsetBatch
 from surefoot.attention.hopper.tiles import hopper_obstacle
 from surefoot.devices import GPUS
 from tests.attention.scenario import Scenario, least_size
@@ -95,3 +96,15 @@ def sampling_kind(block):
     small = [1, 2, 127, 129, 1000, 2049]
     vocab = dice.choice([*small, 9000, 32_000, 32_000, 50_257, 128_256, 151_936, 262_208] if HAS_GPU else small)
     return vocab, dice.choice([torch.float32, torch.float32, torch.bfloat16, torch.float16])
+
+
+def in_one_call(case, q, cache, backend, offsets, spoil=lambda offsets: offsets):
+    """As FlashAttention's calls do it: the lengths are differences, and the table is part of a wider one."""
+    batch = case.batch
+    table = batch.block_table.repeat(1, 2)[:, : batch.block_table.shape[1]]
+    tensors = batch.cu_seqlens_q, batch.seq_lens + offsets, table
+    batch = OffsetBatch(
+        *tensors, kv_starts=batch.kv_starts, max_query_len=batch.max_query_len, key_offsets=spoil(offsets)
+    )
+    options = case.options | layer_options(case) | {"batch_invariant": case.batch_invariant, "backend": backend}
+    return sf.paged_attention(q, cache, batch, return_lse=True, **options)

@@ -40,8 +40,11 @@ def test_attention(block, seeds):
             q = dice.choice([case.q, case.q.repeat(1, 2, 1)[:, case.q.shape[1] :]])
             with GuardedAllocations():
                 cache = appended_anew(case, dice.choice(LAYOUTS))
-                lse = q.new_empty(q.shape[:2], dtype=torch.float32) if dice.random() < 0.7 else None
-                out = case.server(backend, limits)(q, cache, lse=lse, **cases.layer_options(case))
+                if dice.random() < 0.25:
+                    out, lse = cases.in_one_call(case, q, cache, backend, torch.randint_like(case.batch.seq_lens, 9999))
+                else:
+                    lse = q.new_empty(q.shape[:2], dtype=torch.float32) if dice.random() < 0.7 else None
+                    out = case.server(backend, limits)(q, cache, lse=lse, **cases.layer_options(case))
             case.assert_matches(out, lse)
 
 

@@ -6,6 +6,7 @@ Guard bytes show a stray write. To see reads too, run these under `compute-sanit
 import contextlib
 import math
 import os
+from functools import partial
 
 import torch
 
@@ -49,6 +50,9 @@ def test_attention(block, seeds):
                 cache.append(case.q[:, :heads], case.q[:, :heads], slots)
                 lse = case.q.new_empty(case.q.shape[:2], dtype=torch.float32)
                 out = case.server(backend, limits)(case.q, cache, lse=lse, **options)
+                cases.in_one_call(
+                    case, case.q, cache, backend, torch.zeros_like(batch.seq_lens), spoil=partial(spoilt, dice)
+                )
                 sf.merge_attention(out, lse, out, spoilt(dice, lse.clone()))
             getattr(torch, DEVICE).synchronize()  # where a fault would be raised
 

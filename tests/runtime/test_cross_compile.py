@@ -17,7 +17,8 @@ from surefoot.devices import GPUS
 from surefoot.runtime import finder
 from surefoot.sampling.variants import sampling_variants
 
-TARGETS = {GPUS[name].arch: GPUS[name] for name in ("a100", "h100", "b200", "rtx5090", "mi300x")}
+TARGETS = {GPUS[name].arch: GPUS[name] for name in ("a100", "a10", "l4", "h100", "b200", "rtx5090", "mi300x")}
+SLOW_TARGETS = "sm86", "sm89"  # they have the instructions of sm80, and the shared memory of sm120
 USUAL = sf.AttentionSpec(q_heads=32, kv_heads=8, head_dim=128)
 DEMANDING = {
     "every option": sf.AttentionSpec(
@@ -30,7 +31,13 @@ DEMANDING = {
 }
 QUICK_HOPPER = 128, torch.float8_e4m3fn, True  # it has the code that a bundle's plain kernel lacks
 
-on_each_target = pytest.mark.parametrize("gpu", TARGETS.values(), ids=TARGETS)
+on_each_target = pytest.mark.parametrize(
+    "gpu",
+    [
+        pytest.param(gpu, id=arch, marks=pytest.mark.slow if arch in SLOW_TARGETS else ())
+        for arch, gpu in TARGETS.items()
+    ],
+)
 
 
 def compiled_shared_bytes(variant, gpu):
@@ -41,9 +48,13 @@ def compiled_shared_bytes(variant, gpu):
 
 
 def on_targets(demanding, quick):
-    """The usual spec for each target. The demanding ones are slow tests, except for the target named ``quick``."""
+    """The demanding specs are slow tests, except for the target named ``quick``."""
+
+    def is_quick(spec, arch):
+        return arch == quick or (spec is USUAL and arch not in SLOW_TARGETS)
+
     cases = [
-        pytest.param(gpu, spec, id=f"{name}-{arch}", marks=() if spec is USUAL or arch == quick else pytest.mark.slow)
+        pytest.param(gpu, spec, id=f"{name}-{arch}", marks=() if is_quick(spec, arch) else pytest.mark.slow)
         for name, spec in {"usual": USUAL, **demanding}.items()
         for arch, gpu in TARGETS.items()
     ]

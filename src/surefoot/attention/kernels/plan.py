@@ -79,7 +79,7 @@ def plan(
 @triton.jit
 def _prefetch_lengths(batch: Requests, BLOCK: tl.constexpr) -> None:
     """A layer's keys push them out of the L2. Each thread takes a sector of 32 bytes."""
-    request = _clamp(batch.requests - 1, 0, 8 * tl.arange(0, BLOCK))
+    request = tl.minimum(8 * tl.arange(0, BLOCK), tl.maximum(batch.requests - 1, 0))
     prefetch(batch.cu_seqlens_q + request)
     prefetch(batch.seq_lens + request)
 

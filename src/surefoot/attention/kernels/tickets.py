@@ -47,6 +47,7 @@ class Item(NamedTuple):
 
 @triton.jit
 def open_queues(work: Work, crew: Crew, extent: Extent, C: AttendConstants) -> Queues:
+    """It must come before any other read of the plan or the block table."""
     if work.is_pending:
         wait_for_previous_kernel(C.PDL)
     decode = load_counts(work, DECODE).items * extent.heads * crew.decode

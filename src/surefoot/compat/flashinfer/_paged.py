@@ -7,11 +7,11 @@ from torch import Tensor
 from surefoot.attention.batch import Batch
 from surefoot.compat.arguments import indices
 from surefoot.compat.flashinfer._layouts import PagedCache, paged, paged_batch
-from surefoot.compat.flashinfer._wrapper import Wrapper
+from surefoot.compat.flashinfer._wrapper import WorkspaceWrapper
 from surefoot.compat.flashinfer.page import get_seq_lens
 
 
-class PagedWrapper(Wrapper):
+class PagedWrapper(WorkspaceWrapper):
     #: What FlashInfer calls the three tensors in `plan`, and their buffers for graphs.
     _ARGUMENTS: tuple[str, str, str]
     _BUFFERS: tuple[str, str, str]

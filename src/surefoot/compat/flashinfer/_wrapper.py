@@ -48,16 +48,6 @@ class Wrapper:
         self._planned: set[AttentionSpec] = set()
         self._captured: set[AttentionSpec] = set()
 
-    @property
-    def is_cuda_graph_enabled(self) -> bool:
-        return self._buffers is not None
-
-    def reset_workspace_buffer(self, float_workspace_buffer: Tensor, int_workspace_buffer: Tensor) -> None:
-        """Neither is ever used."""
-
-    def end_forward(self) -> None:
-        """It does nothing in FlashInfer either."""
-
     def _is_invariant(self, disable_split_kv: bool, fixed_split_size: int | None) -> bool:
         """FlashInfer has three ways to ask for it."""
         return bool(self._batch_invariant or disable_split_kv or (fixed_split_size or 0) > 0)
@@ -81,7 +71,7 @@ class Wrapper:
             uniform, (tokens, longest) = None, _tokens_and_longest(queries)
         else:
             uniform, tokens, longest = queries, queries * len(batch.seq_lens), queries
-        if self.is_cuda_graph_enabled:
+        if self._buffers is not None:
             self._most_tokens = self._most_tokens or tokens
             if tokens > self._most_tokens:
                 raise InputError(
@@ -160,7 +150,7 @@ class Wrapper:
         ours, lse = _lse_buffers(q, lse, lse_base, lse_layout) if wants_lse else (None, None)
 
         attention, slopes = self._ready(spec)
-        if self.is_cuda_graph_enabled and is_capturing(self.device):
+        if self._buffers is not None and is_capturing(self.device):
             self._captured.add(spec)
         cache, scale = KVCache(k, v, k_scale=k_scale, v_scale=v_scale), self._scoring.scale(spec.head_dim, q_scale)
         sinks = sinks.float() if isinstance(sinks, Tensor) else sinks
@@ -168,6 +158,20 @@ class Wrapper:
         if ours is not None and (ours is not lse or lse_base == "log2"):
             torch.div(ours if ours is lse else ours.T, LN_2 if lse_base == "log2" else 1, out=lse)
         return (out, lse) if return_lse else out
+
+
+class WorkspaceWrapper(Wrapper):
+    """One that is built on the caller's workspace, as all but `BatchAttention` are."""
+
+    @property
+    def is_cuda_graph_enabled(self) -> bool:
+        return self._buffers is not None
+
+    def reset_workspace_buffer(self, float_workspace_buffer: Tensor, int_workspace_buffer: Tensor) -> None:
+        """Neither is ever used."""
+
+    def end_forward(self) -> None:
+        """It does nothing in FlashInfer either."""
 
 
 def device_of(workspace: Tensor) -> torch.device:

@@ -13,7 +13,7 @@ from surefoot.compat.flashinfer._layouts import PagedCache, ragged
 from surefoot.compat.flashinfer._options import DType, Scoring, screen, spec_of
 from surefoot.compat.flashinfer._paged import PagedWrapper
 from surefoot.compat.flashinfer._single import attend_once
-from surefoot.compat.flashinfer._wrapper import Wrapper, device_of
+from surefoot.compat.flashinfer._wrapper import WorkspaceWrapper, device_of
 
 __all__ = [
     "BatchPrefillWithPagedKVCacheWrapper",
@@ -160,7 +160,7 @@ class BatchPrefillWithPagedKVCacheWrapper(PagedWrapper):
         return self.forward(*args, return_lse=True, **options)
 
 
-class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
+class BatchPrefillWithRaggedKVCacheWrapper(WorkspaceWrapper):
     """The same, with K and V as ``[kv_indptr[-1], kv_heads, head_dim]``, or heads first for HND."""
 
     def __init__(
