@@ -1,5 +1,7 @@
 """With a GPU the kernels run compiled. Without one they run under Triton's interpreter, on CPU tensors."""
 
+import dataclasses
+import functools
 import importlib.util
 import os
 from pathlib import Path
@@ -46,9 +48,18 @@ def pytest_configure(config):
 
 
 def _quicken_the_interpreter():
-    """It patches `triton.language` again at each call of a helper, which is over half its time. Once a launch does."""
+    """Most of its time goes on work that changes no result."""
     from triton.runtime import interpreter
 
+    # It repeats integer arithmetic in 64 bits, for an assertion that only its debug mode makes.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+    # It builds a table of types for each operation.
+    look_up, remembered = interpreter._get_np_dtype, functools.cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda kind: look_up(kind) if kind.scalar.is_ptr() else remembered(kind.scalar)
+
+    # It patches `triton.language` again at each call of a helper. Once a launch does.
     patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
 
     def patch_once(function):

@@ -8,6 +8,7 @@ import pytest
 
 import surefoot as sf
 from surefoot import settings
+from surefoot.errors import failure
 
 
 def test_importing_and_using_the_torch_backend_needs_neither_triton_nor_transformers():
@@ -92,3 +93,10 @@ def test_a_relative_path_with_no_current_folder_is_a_settings_error(monkeypatch,
     tmp_path.rmdir()
     with pytest.raises(sf.SettingsError, match="set it to an absolute path"):
         settings.validate()
+
+
+def test_another_library_s_long_error_keeps_both_its_ends():
+    line = failure(RuntimeError(f"CUDA error: out of memory\n{'advice ' * 500}\nno such type"))
+    assert line.startswith("RuntimeError: CUDA error: out of memory advice")
+    assert line.endswith("advice no such type")
+    assert len(line) < 330

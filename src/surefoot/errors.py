@@ -43,7 +43,10 @@ def warn(message: str, stacklevel: int = 2) -> None:
 
 
 def failure(error: Exception) -> str:
-    """Another library's error, on one line. A compiler's message ends with its point."""
+    """Another library's error, on one line. CUDA's messages begin with their point, and a compiler's end with it."""
     while error.__cause__ is not None and isinstance(error.__cause__, Exception):
         error = error.__cause__
-    return f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}".removesuffix(": ")
+    text = " ".join(str(error).split())
+    if len(text) > 300:
+        text = f"{text[:100]} ... {text[-200:]}"
+    return f"{type(error).__name__}: {text}".removesuffix(": ")
