@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, tma
 
-from surefoot.attention.hopper.kernels.arguments import HopperConstants
+from surefoot.attention.hopper.kernels.arguments import CONSUMER_ROWS, HopperConstants
 from surefoot.attention.hopper.kernels.compat import async_load, barrier, tma_load
 from surefoot.attention.hopper.kernels.items import Span, span_of, take_item
 from surefoot.attention.hopper.kernels.pipes import BOX, Pipe, acquire, box, box_width, stage_of
@@ -15,6 +15,7 @@ from surefoot.runtime.kernels.common import wait_for_previous_kernel
 
 _NOTICE = gl.constexpr(2)  # blocks left to load when the next item is asked for
 _NO_PAGE = gl.constexpr(-1)
+_ROWS = gl.constexpr(CONSUMER_ROWS)
 
 
 @gluon.jit
@@ -65,7 +66,8 @@ def _copy_block(
     full = acquire(blocks, n)
     mbarrier.expect(full, C.KEYS * C.DIMS * blocks.data.dtype.primitive_bitwidth // 8)
     # Unrolled, this loop crowds the consumers' out of the instruction cache. Adding n >> 31, or 0, prevents it.
-    for index in range(C.KEYS // BOX + (n >> 31)):
+    # Beside a lone consumer there is room, and an fp8 cache's blocks pass quickly enough for unrolling to pay.
+    for index in range(C.KEYS // BOX + (0 if C.FP8_STAGES and C.ROWS == _ROWS else n >> 31)):
         page, slot = gl.sum(gl.where(boxes == index, pages, 0), 0), _within_page(first_slot + index * BOX, C)
         for column in gl.static_range(C.DIMS // WIDTH):
             target = box(blocks.data, stage_of(blocks, n), index, column, 4)
