@@ -1,6 +1,7 @@
 """Junk in device tensors gives a useless result, but no stray access and no hang.
 
-Guard bytes show a stray write. To see reads too, run these under `compute-sanitizer`, as docs/reliability.md says.
+Under the interpreter every access is checked. On a GPU, guard bytes show a stray write; to see reads too, run these
+under `compute-sanitizer`, as docs/reliability.md says.
 """
 
 import contextlib
@@ -8,10 +9,15 @@ import math
 import os
 from functools import partial
 
+import pytest
 import torch
 
 import surefoot as sf
+from surefoot.attention import triton_backend
+from surefoot.attention.layouts import table_of
+from tests.attention.scenario import Scenario
 from tests.reliability import cases
+from tests.reliability.bounds import checked_accesses
 from tests.sampling.rows import KINDS, make_row
 from tests.support import DEVICE, HAS_GPU, GuardedAllocations, floats, ints
 
@@ -22,6 +28,8 @@ REALS = [math.nan, math.inf, -math.inf, -1.0, 0.0, 1e-45, 1e-5, 1.0, 1.0000001, 
 
 def watched():
     """The sanitizer knows each allocation's exact bounds, and guards would hide them."""
+    if not HAS_GPU:
+        return checked_accesses()
     return contextlib.nullcontext() if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") else GuardedAllocations()
 
 
@@ -55,6 +63,23 @@ def test_attention(block, seeds):
                 )
                 sf.merge_attention(out, lse, out, spoilt(dice, lse.clone()))
             getattr(torch, DEVICE).synchronize()  # where a fault would be raised
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_a_window_that_begins_past_the_table(batch_invariant):
+    case = Scenario([(1, 40)], window=9, page_size=48, batch_invariant=batch_invariant)
+    case.batch.seq_lens.fill_(2**30)
+    with watched():
+        assert not case.server()(case.q, case.cache).any()
+
+
+@pytest.mark.skipif(HAS_GPU, reason="it tests the interpreter's check")
+def test_a_read_past_a_tensor_is_noticed(monkeypatch):
+    case = Scenario([(1, 40)])
+    monkeypatch.setattr(triton_backend, "table_of", lambda *given: (*table_of(*given)[:4], 2**20))
+    case.batch.seq_lens.fill_(100)
+    with pytest.raises(Exception, match="out of bounds"), watched():
+        case.server()(case.q, case.cache)
 
 
 def test_sampling(block, seeds):

@@ -30,7 +30,7 @@ def look_up_pages(table: Table, tile: Tile, keys: tl.tensor, C: AttendConstants,
     else:
         column = (tile.kv_start + keys).to(tl.uint32) // C.PAGE_SIZE
     entries = table.base + tile.request * table.stride + column
-    return tl.load(entries, mask=keys < tile.key_stop, other=0, cache_modifier=CACHE)
+    return tl.load(entries, mask=holds(tile, keys, C), other=0, cache_modifier=CACHE)
 
 
 @triton.jit
