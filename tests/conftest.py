@@ -88,6 +88,13 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _share_the_gpu():
+    """Or each worker would keep the most memory that any of its tests took."""
+    yield
+    torch.cuda.empty_cache()
+
+
 @pytest.fixture(params=["triton", "torch"])
 def backend(request):
     return request.param

@@ -22,6 +22,7 @@ def seeded(seed):
     except BaseException as error:
         error.add_note(f"in case {seed}")
         raise
+    torch.cuda.empty_cache()  # blocks run side by side
 
 
 def spread(dice, most):
