@@ -146,7 +146,7 @@ def test_a_request_of_3000_keys_alone_and_among_63_others(backend):
     assert request.agrees(request.prefilled(), 2999, 3000, before=others[:20], after=others[20:])
 
 
-@pytest.mark.slow("torch")
+@pytest.mark.slow
 def test_a_prompt_of_1500_tokens_whole_in_chunks_of_37_and_one_token_at_a_time(backend):
     request = Request(backend, 1500, 1500, **(KINDS["usual"] if HAS_GPU else SMALL))
     whole, sparsely = request.prefilled(), backend == "triton" and not HAS_GPU  # the interpreter is slow

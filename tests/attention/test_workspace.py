@@ -99,6 +99,7 @@ def test_a_sink_counts_once_at_every_split_count(kernel_backend, window):
         assert (out == 0.5).all()
 
 
+@pytest.mark.slow("triton")
 def test_a_buffer_of_exactly_the_queried_size_serves_528_decodes(backend):
     lengths = [1 + request * 37 % 700 for request in range(528)] if HAS_GPU else [300] + [1, 0] * 263 + [5]
     case = Scenario([(1, length) for length in lengths], heads=(32, 2), dim=256)

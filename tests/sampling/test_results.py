@@ -168,6 +168,7 @@ def test_top_k_keeps_exactly_k_of_tied_tokens(backend, rows):
     assert set(drawn.tolist()) == {0, 1}
 
 
+@pytest.mark.slow("triton")
 def test_a_seeded_row_draws_the_same_alone_and_in_a_batch(backend):
     logits, seeds = torch.randn(8, 200, device=DEVICE), ints([1, 2, 3, 4, 5, 7, 8, 9], torch.int64)
     greedy_others = floats([0] * 5 + [1] + [0] * 2)  # they cost the interpreter least
