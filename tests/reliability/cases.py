@@ -99,13 +99,11 @@ def sampling_kind(block):
     return vocab, dice.choice([torch.float32, torch.float32, torch.bfloat16, torch.float16])
 
 
-def in_one_call(case, q, cache, backend, offsets, spoil=lambda offsets: offsets):
-    """As FlashAttention's calls do it: the lengths are differences, and the table is part of a wider one."""
+def in_one_call(case, q, cache, backend, ends, offsets):
+    """As FlashAttention's calls do it: the lengths are ``ends - offsets``, and the table is part of a wider one."""
     batch = case.batch
     table = batch.block_table.repeat(1, 2)[:, : batch.block_table.shape[1]]
-    tensors = batch.cu_seqlens_q, batch.seq_lens + offsets, table
-    batch = OffsetBatch(
-        *tensors, kv_starts=batch.kv_starts, max_query_len=batch.max_query_len, key_offsets=spoil(offsets)
-    )
+    extras = {"kv_starts": batch.kv_starts, "max_query_len": batch.max_query_len, "key_offsets": offsets}
+    batch = OffsetBatch(batch.cu_seqlens_q, ends, table, **extras)
     options = case.options | layer_options(case) | {"batch_invariant": case.batch_invariant, "backend": backend}
     return sf.paged_attention(q, cache, batch, return_lse=True, **options)

@@ -41,7 +41,8 @@ def test_attention(block, seeds):
             with GuardedAllocations():
                 cache = appended_anew(case, dice.choice(LAYOUTS))
                 if dice.random() < 0.25:
-                    out, lse = cases.in_one_call(case, q, cache, backend, torch.randint_like(case.batch.seq_lens, 9999))
+                    offsets = torch.randint_like(case.batch.seq_lens, 9999)
+                    out, lse = cases.in_one_call(case, q, cache, backend, case.batch.seq_lens + offsets, offsets)
                 else:
                     lse = q.new_empty(q.shape[:2], dtype=torch.float32) if dice.random() < 0.7 else None
                     out = case.server(backend, limits)(q, cache, lse=lse, **cases.layer_options(case))

@@ -7,7 +7,6 @@ under `compute-sanitizer`, as docs/reliability.md says.
 import contextlib
 import math
 import os
-from functools import partial
 
 import pytest
 import torch
@@ -58,9 +57,8 @@ def test_attention(block, seeds):
                 cache.append(case.q[:, :heads], case.q[:, :heads], slots)
                 lse = case.q.new_empty(case.q.shape[:2], dtype=torch.float32)
                 out = case.server(backend, limits)(case.q, cache, lse=lse, **options)
-                cases.in_one_call(
-                    case, case.q, cache, backend, torch.zeros_like(batch.seq_lens), spoil=partial(spoilt, dice)
-                )
+                offsets = spoilt(dice, torch.zeros_like(batch.seq_lens))
+                cases.in_one_call(case, case.q, cache, backend, batch.seq_lens, offsets)
                 sf.merge_attention(out, lse, out, spoilt(dice, lse.clone()))
             getattr(torch, DEVICE).synchronize()  # where a fault would be raised
 

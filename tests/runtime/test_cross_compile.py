@@ -29,7 +29,7 @@ DEMANDING = {
     "invariant and wide": sf.AttentionSpec(q_heads=16, kv_heads=8, head_dim=256, batch_invariant=True),
     "widest": sf.AttentionSpec(q_heads=8, kv_heads=2, head_dim=512, dtype=torch.float32),
 }
-QUICK_HOPPER = 128, torch.float8_e4m3fn, True  # it has the code that a bundle's plain kernel lacks
+QUICK_HOPPER = 128, torch.float8_e4m3fn, True  # it adds the widener and the stash to the plain kernel
 
 on_each_target = pytest.mark.parametrize(
     "gpu",

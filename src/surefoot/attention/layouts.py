@@ -29,6 +29,8 @@ def alignment(head_dim: int, dtype: torch.dtype) -> int:
 
 def is_aligned(tensor: torch.Tensor) -> bool:
     """Whether kernels can read it in place. The stride of a dimension of one is never used, so it does not count."""
+    if tensor.is_contiguous() and not tensor.data_ptr() & 15:
+        return True
     unit, size = alignment(tensor.shape[-1], tensor.dtype), tensor.itemsize
     outer = zip(tensor.shape[:-1], tensor.stride(), strict=False)
     return not tensor.numel() or (
@@ -39,8 +41,6 @@ def is_aligned(tensor: torch.Tensor) -> bool:
 
 
 def aligned(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.is_contiguous() and not tensor.data_ptr() & 15:
-        return tensor
     return tensor if is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 

@@ -139,7 +139,9 @@ def flash_attn_with_kvcache(
             raise InputError("k, v and cache_seqlens go together; give all three to append to the cache.")
         ends = _append(cache, table, ends, k, v)
 
-    rows = count_to(requests + 1, device) if queries == 1 else count_to(requests + 1, device) * queries
+    rows = count_to(requests + 1, device)
+    if queries != 1:
+        rows = rows * queries
     batch = OffsetBatch(rows, ends, table, kv_starts=starts, key_offsets=starts, max_query_len=queries)
     options |= {"return_lse": return_softmax_lse, "batch_invariant": num_splits == 1}
     result = paged_attention(q.flatten(0, 1), cache, batch, **options)
