@@ -10,6 +10,7 @@ from surefoot.sampling.kernels.filters import last_kept
 from surefoot.sampling.kernels.order import Mark, keeps
 from surefoot.sampling.kernels.parameters import load_filters, load_temperature
 from surefoot.sampling.kernels.row import best_token, open_row
+from surefoot.sampling.kernels.summarise import find_share
 from surefoot.sampling.kernels.team import alone
 
 
@@ -41,9 +42,8 @@ def find_marks(
 def write_kept(logits: Logits, temperature: PerRow, marks: Marks, out: Output, C: Constants) -> None:
     """out = logits / temperature where the row's mark keeps them, else -inf. Grid: every CHUNK blocks of every row."""
     follow_previous_kernel(C.PDL)
-    chunks = tl.cdiv(logits.vocab, C.CHUNK * C.BLOCK)
-    row = (tl.program_id(0) // chunks).to(tl.int64)
-    tokens = tl.program_id(0) % chunks * (C.CHUNK * C.BLOCK) + tl.arange(0, C.CHUNK * C.BLOCK)
+    share = find_share(logits.vocab, C)
+    row, tokens = share.row, share.first * C.BLOCK + tl.arange(0, C.CHUNK * C.BLOCK)
     values = load_logits(logits.base + row * logits.row_stride, tokens, tokens < logits.vocab)
     kept = keeps(Mark(tl.load(marks.logits + row), tl.load(marks.tokens + row)), values, tokens)
     scaled = tl.div_rn(values, load_temperature(temperature, row).value)
