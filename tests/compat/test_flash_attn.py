@@ -71,11 +71,15 @@ def test_a_dense_cache_is_appended_to_through_its_indices_and_padding():
     assert_rows_match(out, q, [expected[:, 3, 5:23], expected[:, 0]], lse)
 
 
-def test_a_key_past_the_end_of_its_row_does_not_reach_the_next():
+def test_a_key_past_the_end_of_its_row_does_not_reach_the_next(monkeypatch):
     caches = randn(2, 2, 16, 2, 64)
     before = caches.clone()
-    flash_attn_with_kvcache(randn(1, 1, 4, 64), *caches, *randn(2, 1, 1, 2, 64), cache_seqlens=16)
+    arguments = randn(1, 1, 4, 64), *caches, *randn(2, 1, 1, 2, 64)
+    flash_attn_with_kvcache(*arguments, cache_seqlens=ints([16]))
     assert torch.equal(caches, before)
+    monkeypatch.setenv("SUREFOOT_CHECK", "1")
+    with pytest.raises(sf.InputError, match=r"seq_lens\[0\] is 17"):
+        flash_attn_with_kvcache(*arguments, cache_seqlens=ints([16]))
 
 
 def test_a_paged_cache():
@@ -160,6 +164,8 @@ def test_what_is_not_supported_is_named():
         "alibi_slopes": lambda: flash_attn_func(q, k, v, alibi_slopes=SLOPES.expand(2, 4)),
         "rotary_cos": lambda: flash_attn_with_kvcache(q, k, v, rotary_cos=q, rotary_sin=q),
         "cache_seqlens go together": lambda: flash_attn_with_kvcache(q, k, v, k, v),
+        "1 of 5; k's 5 more do not fit": lambda: flash_attn_with_kvcache(q, k, v, k, v, cache_seqlens=1),
+        "k_cache is fp8": lambda: flash_attn_with_kvcache(q, k.to(torch.float8_e5m2), v.to(torch.float8_e5m2)),
         "batch of 2, and the keys have 1": lambda: flash_attn_with_kvcache(q, k[:1], v[:1]),
         "k has shape": lambda: flash_attn_func(q[:1], k, v),
     }

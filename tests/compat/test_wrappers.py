@@ -261,6 +261,18 @@ def test_what_run_cannot_serve_is_named():
             call()
 
 
+def test_value_checks_stop_a_request_from_reading_its_neighbour_s_page(monkeypatch):
+    monkeypatch.setenv("SUREFOOT_CHECK", "1")
+    step, wrapper = Step([(1, 32), (1, 9)]), flashinfer.BatchDecodeWithPagedKVCacheWrapper(tiny_workspace())
+    step.assert_matches(step.plan_decode(wrapper).run(step.q, step.cache()))
+    step.last[0] = 17
+    with pytest.raises(sf.InputError, match=r"seq_lens\[0\] is 33.*last_page_len must be at most 16"):
+        step.plan_decode(wrapper)
+    step.indptr[2] = 1
+    with pytest.raises(sf.InputError, match=r"indptr\[2\] is 1"):
+        step.plan_decode(wrapper)
+
+
 def test_speed_hints_are_accepted():
     step = Step(DECODES)
     wrapper = step.plan_decode(decode(use_tensor_cores=True, backend="fa2"), non_blocking=False, rope_theta=1e4)

@@ -35,6 +35,13 @@ def check_pages(batch: Batch, spec: AttentionSpec, tokens: int, keys: torch.Tens
     _require("block_table", table, ~read | ((table >= 0) & (table < pages)), f"a page of the cache, 0 to {pages - 1}")
 
 
+def check_own_pages(lengths: torch.Tensor, edges: torch.Tensor, page_size: int) -> None:
+    """For requests that share one list of pages, where too long a length reaches into the next one's."""
+    _require("indptr", edges, edges >= edges.cummax(0).values, "at least the entry before it")
+    fits = lengths <= edges.diff().long() * page_size
+    _require("seq_lens", lengths, fits, f"within the request's own pages, so last_page_len must be at most {page_size}")
+
+
 def check_slots(slots: torch.Tensor, capacity: int) -> None:
     _require(
         "slots", slots, (slots >= -1) & (slots.long() < capacity), f"-1 or a slot of the cache, 0 to {capacity - 1}"

@@ -12,6 +12,7 @@ from surefoot import checks
 from surefoot.attention.batch import OffsetBatch
 from surefoot.attention.cache import KVCache
 from surefoot.attention.one_call import paged_attention
+from surefoot.attention.spec import FP8
 from surefoot.compat.arguments import count_to, edges, indices, look_up, refuse, refuse_gradients, slots_of
 from surefoot.errors import InputError
 
@@ -122,21 +123,26 @@ def flash_attn_with_kvcache(
     refuse(rotary_cos=rotary_cos, rotary_sin=rotary_sin)
     refuse_gradients(q=q, k_cache=k_cache, v_cache=v_cache, k=k, v=v)
     cache = KVCache(k_cache, v_cache)
+    if k_cache.dtype in FP8:
+        raise InputError("k_cache is fp8, and this call has no scales for it. Use surefoot.paged_attention.")
     checks.tensor("q", q, ("batch", "queries", "q_heads", k_cache.shape[3]), (k_cache.dtype,), k_cache.device)
     (requests, queries, _, _), device = q.shape, q.device
     options = _scoring(softmax_scale, causal, window_size, softcap, alibi_slopes, queries)
     table = _table(requests, cache, block_table, cache_batch_idx)
     starts = None if cache_leftpad is None else indices("cache_leftpad", cache_leftpad, (requests,), device)
 
+    capacity = table.shape[1] * k_cache.shape[1]
     if isinstance(cache_seqlens, Tensor):
         ends = indices("cache_seqlens", cache_seqlens, (requests,), device)
     else:
-        capacity = table.shape[1] * k_cache.shape[1]
         end = capacity if cache_seqlens is None else checks.integer("cache_seqlens", cache_seqlens, 0, capacity)
         ends = table.new_full((requests,), end)
     if k is not None or v is not None:
         if cache_seqlens is None or k is None or v is None:
             raise InputError("k, v and cache_seqlens go together; give all three to append to the cache.")
+        checks.tensor("k", k, (requests, "new keys", *k_cache.shape[2:]), (k_cache.dtype,), device)
+        if not isinstance(cache_seqlens, Tensor) and cache_seqlens + k.shape[1] > capacity:
+            raise InputError(f"cache_seqlens is {cache_seqlens} of {capacity}; k's {k.shape[1]} more do not fit.")
         ends = _append(cache, table, ends, k, v)
 
     rows = count_to(requests + 1, device)
@@ -185,8 +191,7 @@ def _table(requests: int, cache: KVCache, block_table: Tensor | None, cache_batc
 
 def _append(cache: KVCache, table: Tensor, ends: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Returns the new ends. A key with no room in its request's pages is dropped."""
-    (requests, width), (_, page_size, *head) = table.shape, cache.k.shape
-    checks.tensor("k", k, (requests, "new keys", *head), (cache.k.dtype,), table.device)
+    (requests, width), page_size = table.shape, cache.k.shape[1]
     checks.tensor("v", v, k.shape, (k.dtype,), k.device)
     positions = ends[:, None] + torch.arange(k.shape[1], device=k.device)
     columns, firsts = positions // max(page_size, 1), torch.arange(requests, device=k.device)[:, None] * width
