@@ -1,4 +1,4 @@
-"""The examples in the docs run, and the settings page is complete."""
+"""The examples in the docs run, and the pages of settings and of JSON keys are complete."""
 
 import re
 import runpy
@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from surefoot import settings
+from tests.cli import reports
 
 ROOT = Path(__file__).parent.parent
 
@@ -32,3 +33,9 @@ def test_the_python_examples_run_in_order(page, tmp_path):
 def test_every_setting_is_documented():
     text = (ROOT / "docs/settings.md").read_text(encoding="utf-8")
     assert set(re.findall(r"SUREFOOT_[A-Z_]+", text)) == {setting.name for setting in settings.ALL}
+
+
+def test_every_json_key_is_documented():
+    named = set(re.findall(r"`(\w+)`", (ROOT / "docs/json.md").read_text(encoding="utf-8")))
+    keys = {key for report in reports.KEYS.values() for names in report.values() for key in (names or "").split()}
+    assert keys - named == set(reports.SPEC.split())

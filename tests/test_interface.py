@@ -5,6 +5,7 @@ import inspect
 import tomllib
 from pathlib import Path
 
+import torch
 import typer
 
 import surefoot as sf
@@ -66,6 +67,9 @@ def test_the_public_names_and_signatures():
 
 def test_the_documented_attributes():
     spec, limits = sf.AttentionSpec(q_heads=2, kv_heads=1, head_dim=8), sf.Limits(max_requests=1, max_tokens=1)
-    for server in (sf.PagedAttention(spec, limits, device="cpu"), sf.Sampler(10, device="cpu")):
-        assert (server.backend, type(server.workspace_bytes)) == ("torch", int)
+    attention, sampler = sf.PagedAttention(spec, limits, device="cpu"), sf.Sampler(10, 3, device="cpu")
+    for server in (attention, sampler):
+        assert (server.backend, type(server.workspace_bytes), server.device) == ("torch", int, torch.device("cpu"))
+    assert (attention.spec, attention.limits) == (spec, limits)
+    assert (sampler.vocab, sampler.max_rows, sampler.dtype) == (10, 3, torch.float32)
     assert isinstance(sf.__version__, str)

@@ -10,6 +10,7 @@ import pytest
 from surefoot.deploy import bundle
 from surefoot.runtime import cache, files
 from surefoot.sampling import variants
+from tests.cli.reports import read_report
 from tests.deploy.bundles import contents, edit_manifest, edit_source_of, stand_in_for_the_compiler
 from tests.deploy.configs import GPT_OSS_20B, QWEN3_32B
 
@@ -36,7 +37,7 @@ def out(run, tmp_path):
 
 def test_a_built_bundle_verifies_and_holds_only_cubins_and_a_manifest(run, compiled, out):
     status, report, _ = run("verify out --json")
-    report = json.loads(report)
+    report = read_report("bundle verify", report)
     assert (status, report["ok"], report["kernels"]) == (0, True, len(compiled))
     assert report["bytes"] == sum(map(len, contents(out).values()))
     assert [(each["family"], each["target"]) for each in report["deployments"]] == [("qwen3", "h100")]
@@ -58,7 +59,8 @@ def test_building_again_compiles_nothing_even_with_no_cache(run, compiled, out, 
     before, count = contents(out), len(compiled)
     shutil.rmtree(tmp_path / "cache")
     status, report, _ = run("build qwen.json --target h100 --out out --max-requests 4 --json")
-    assert (status, json.loads(report)["added"], len(compiled), contents(out)) == (0, 0, count, before)
+    assert (status, len(compiled), contents(out)) == (0, count, before)
+    assert read_report("bundle build", report)["added"] == 0
 
 
 def test_a_server_s_settings_do_not_get_in_the_way_of_building(run, monkeypatch, tmp_path):
@@ -85,7 +87,7 @@ def test_a_stale_kernel_is_reported_alone_and_the_command_in_the_message_replace
     count = len(contents(out))
     edit_source_of(monkeypatch, "kernels.merge")
     status, report, message = run("verify out --json")
-    (problem,) = json.loads(report)["problems"]
+    (problem,) = read_report("bundle verify", report)["problems"]
     assert (status, problem["kernel"][:11]) == (1, "sm90 merge[")
     assert "stale" in problem["reason"]
     report = json.loads(run(message.splitlines()[-1].strip().removeprefix("surefoot bundle") + " --json")[1])

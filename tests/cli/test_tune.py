@@ -1,6 +1,5 @@
 """`surefoot tune`, with stand-ins for the compiler and the trials."""
 
-import json
 from dataclasses import replace
 
 import pytest
@@ -16,6 +15,7 @@ from surefoot.runtime.store import Store, key_of
 from surefoot.tuning import screening, table, worker
 from surefoot.tuning.subject import Trial
 from surefoot.tuning.timing import Time
+from tests.cli.reports import read_report
 from tests.deploy.bundles import edit_manifest, stand_in_for_the_compiler
 from tests.deploy.configs import QWEN3_32B, save
 
@@ -74,7 +74,7 @@ def test_it_ends_with_default_against_tuned_and_a_second_run_repeats_no_trial(su
     assert rows[0][:6] == ["hopper", "decode", "10.0", "8.0", "1.25", "stages=3"]
     assert rows[-1][:6] == ["sampler", "backend", "10.0", "10.0", "1.00", "triton"]
 
-    count, report = len(trials), json.loads(surefoot("tune", model, "--json")[1])
+    count, report = len(trials), read_report("tune", surefoot("tune", model, "--json")[1])
     assert (report["gpu"], report["subjects"][0]["winner"], len(trials)) == (CARD.name, "stages=3", count)
 
 

@@ -1,11 +1,10 @@
 """`surefoot workspace`."""
 
-import json
-
 import pytest
 import torch
 
 import surefoot as sf
+from tests.cli.reports import read_report
 from tests.deploy.configs import GPT_OSS_20B, QWEN3_32B, save
 from tests.support import DEVICE
 
@@ -16,7 +15,7 @@ def test_the_bytes_are_those_that_the_server_s_objects_take(surefoot, tmp_path):
     spec = sf.AttentionSpec(q_heads=4, kv_heads=1, head_dim=128, kv_dtype=torch.float8_e4m3fn)
     attention = sf.workspace_bytes(spec, sf.Limits(max_requests=32, max_tokens=512), device="b200")
     sampler = sf.Sampler(151_936, 32, device=DEVICE, backend="triton").workspace_bytes
-    report = json.loads(out)
+    report = read_report("workspace", out)
     assert status == 0
     assert (report["attention_bytes"], report["sampler_bytes"]) == (attention, sampler)
     assert report["bytes"] == attention + sampler
@@ -25,14 +24,14 @@ def test_the_bytes_are_those_that_the_server_s_objects_take(surefoot, tmp_path):
 def test_batch_invariance_has_a_size_of_its_own(surefoot, tmp_path):
     _, out, _ = surefoot("workspace", save(tmp_path, QWEN3_32B), "--target", "h100", "--batch-invariant", "--json")
     spec = sf.AttentionSpec(q_heads=64, kv_heads=8, head_dim=128, batch_invariant=True)
-    assert json.loads(out)["attention_bytes"] == sf.workspace_bytes(spec, sf.Limits(), device="h100")
+    assert read_report("workspace", out)["attention_bytes"] == sf.workspace_bytes(spec, sf.Limits(), device="h100")
 
 
 def test_each_kind_of_layer_has_a_workspace_under_the_ceiling(surefoot, tmp_path, monkeypatch):
     monkeypatch.setenv("SUREFOOT_WORKSPACE_BYTES", "1MiB")
     arguments = "workspace", save(tmp_path, GPT_OSS_20B), "--target", "h100"
     (_, out, warnings), (_, text, _) = surefoot(*arguments, "--json"), surefoot(*arguments)
-    report = json.loads(out)
+    report = read_report("workspace", out)
     assert [(each["window"], each["layers"]) for each in report["attention"]] == [(128, 12), (None, 12)]
     assert all(1_000_000 < each["bytes"] == sum(each["parts"].values()) <= 1 << 20 for each in report["attention"])
     assert report["attention_bytes"] == sum(each["bytes"] for each in report["attention"])

@@ -1,0 +1,57 @@
+"""The keys that each command's ``--json`` has. Keys may be added; to rename or drop one breaks users' scripts."""
+
+import json
+
+SPEC = "q_heads kv_heads head_dim page_size dtype kv_dtype causal window softcap sinks alibi batch_invariant"
+BUNDLE = {
+    "deployments": "family specs vocab target",
+    "deployments.specs": SPEC,
+    "toolchains": "triton ptxas",
+    "problems": "kernel reason",
+}
+
+# By the path to an object, where a list adds nothing to the path. None stands for keys that are data.
+KEYS = {
+    "generate": {"": "prompt text token_ids"},
+    "workspace": {
+        "": "bytes attention_bytes sampler_bytes target attention",
+        "attention": f"bytes parts layers {SPEC}",
+        "attention.parts": "partial_results plan",
+    },
+    "bundle verify": {"": "ok deployments kernels bytes toolchains problems", **BUNDLE},
+    "bundle build": {"": "ok deployments kernels bytes toolchains problems added compiled removed", **BUNDLE},
+    "doctor": {
+        "": "ok host settings coverage operations stats problems",
+        "host": "gpu driver surefoot python torch triton transformers vllm",
+        "settings": "name value source",
+        "coverage": "deployment needed bundled gaps",
+        "operations": "name backend explanation problem",
+        "stats": "loaded compiled trials",
+    },
+    "tune": {
+        "": "gpu subjects",
+        "subjects": "subject shape candidates complete winner us default_us",
+        "subjects.candidates": None,
+    },
+    "bench": {
+        "": "case group bytes_moved flops timings plan_us",
+        "timings": None,
+        "timings.*": "us host_us wall_us error problem",
+    },
+}
+
+
+def read_report(command, text):
+    report = json.loads(text)
+    _check(KEYS[command], "", report)
+    return report
+
+
+def _check(keys, path, value):
+    if isinstance(value, list):
+        for each in value:
+            _check(keys, path, each)
+    elif isinstance(value, dict):
+        assert keys[path] is None or set(value) == set(keys[path].split()), path
+        for key, inner in value.items():
+            _check(keys, f"{path}.{key if keys[path] else '*'}".lstrip("."), inner)
