@@ -3,7 +3,8 @@
 import difflib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -122,6 +123,17 @@ ALL: tuple[Setting[Any], ...] = (
     CHECK,
     VLLM_SAMPLER,
 )
+
+
+@contextmanager
+def set_aside(settings: Iterable[Setting[Any]]) -> Iterator[None]:
+    """Their defaults apply meanwhile, in every thread. So this is for a command, not for a server."""
+    names = [name for setting in settings for name in (setting.name, setting.fallback) if name and name in os.environ]
+    values = {name: os.environ.pop(name) for name in names}
+    try:
+        yield
+    finally:
+        os.environ.update(values)
 
 
 def validate() -> None:

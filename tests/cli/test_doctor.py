@@ -1,6 +1,7 @@
 """`surefoot doctor`."""
 
-import json
+import os
+import re
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from surefoot.attention.server import PagedAttention
 from surefoot.deploy import doctor, self_test
 from surefoot.devices import GPUS
 from surefoot.sampling.sampler import Sampler
+from tests.cli.reports import read_report
 from tests.deploy.bundles import stand_in_for_the_compiler
 from tests.deploy.configs import GPT_OSS_20B, QWEN3_32B, save
 from tests.support import HAS_GPU
@@ -41,7 +43,7 @@ def test_each_backend_passes_on_each_kind_of_layer(surefoot, tmp_path, monkeypat
     for name in ("SUREFOOT_ATTENTION", "SUREFOOT_SAMPLER"):
         monkeypatch.setenv(name, backend)
     status, out, _ = surefoot("doctor", save(tmp_path, config | SMALL), *options, "--json")
-    report = json.loads(out)
+    report = read_report("doctor", out)
     assert (status, report["ok"]) == (0, True)
     assert [operation["backend"] for operation in report["operations"]] == [backend] * 3
 
@@ -80,6 +82,33 @@ def test_what_would_stop_a_server_is_reported_with_the_rest(surefoot, tmp_path, 
     assert message in err
 
 
+@pytest.mark.parametrize(
+    ("target", "name", "value", "message"),
+    [
+        ("h100", "SUREFOOT_ATTENTION", "hopper", ""),
+        ("a100", "SUREFOOT_SAMPLER", "triton", ""),
+        ("a100", "SUREFOOT_ATTENTION", "hopper", "on a100: it needs an sm90 GPU"),
+        ("a100", "SUREFOOT_WORKSPACE_BYTES", "100", "on a100: SUREFOOT_WORKSPACE_BYTES is 100"),
+    ],
+)
+def test_settings_are_held_against_the_target(surefoot, tmp_path, monkeypatch, target, name, value, message):
+    monkeypatch.setenv(name, value)
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    status, out, err = surefoot("doctor", save(tmp_path, QWEN3_32B | SMALL | {"head_dim": 64}), "--target", target)
+    assert (status, f"settings suit {target}" in out) == ((1, False) if message else (0, True))
+    assert message in err
+    assert (out.count("self-test: passed"), os.environ[name]) == (2, value)
+
+
+def test_the_least_ceiling_for_a_small_server_passes_though_the_self_test_needs_more(surefoot, tmp_path, monkeypatch):
+    command = "doctor", save(tmp_path, QWEN3_32B | SMALL), "--max-requests", 1, "--max-tokens", 1
+    monkeypatch.setenv("SUREFOOT_WORKSPACE_BYTES", "100")
+    least = int(re.search(r"1 requests and 1 tokens is (\d+) bytes", surefoot(*command)[2])[1])
+    for ceiling, status in ((least - 1, 1), (least, 0)):
+        monkeypatch.setenv("SUREFOOT_WORKSPACE_BYTES", str(ceiling))
+        assert surefoot(*command)[0] == status
+
+
 @no_gpu
 @pytest.mark.parametrize(
     ("options", "compiling", "status", "whole"),
@@ -101,7 +130,7 @@ def test_a_gap_in_the_bundle_fails_unless_it_can_be_compiled(
     monkeypatch.setenv("SUREFOOT_BUNDLE", str(tmp_path / "out"))
     monkeypatch.setenv("SUREFOOT_COMPILE", compiling)
     found, out, err = surefoot("doctor", *([] if options is None else [model, *options]), "--json")
-    (coverage,) = json.loads(out)["coverage"]
+    (coverage,) = read_report("doctor", out)["coverage"]
     assert (found, coverage["bundled"] == coverage["needed"], not coverage["gaps"]) == (status, whole, whole)
     assert ("surefoot bundle build" in err) == bool(status)
 

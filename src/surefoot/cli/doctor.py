@@ -42,12 +42,12 @@ def doctor(
     if as_json:
         write_json({"ok": not report.problems, **asdict(report)})
     else:
-        write("".join(f"{line}\n" for line in _lines(report)))
+        write("".join(f"{line}\n" for line in _lines(report, gpu.name if gpu else None)))
     if report.problems:
         raise SurefootError("\n".join(["Serving would fail.", *report.problems]))
 
 
-def _lines(report: "Report") -> Iterator[str]:
+def _lines(report: "Report", target: str | None) -> Iterator[str]:
     yield "Host"
     yield from (f"  {name:<14}{value or 'none'}" for name, value in report.host.items())
     yield "\nSettings"
@@ -68,3 +68,5 @@ def _lines(report: "Report") -> Iterator[str]:
         yield (
             "\nLoaded {loaded} kernels, and compiled {compiled}.".format(**report.stats) + f" Serving works on {place}."
         )
+        if target:
+            yield f"The kernels and the settings suit {target}."

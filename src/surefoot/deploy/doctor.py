@@ -2,7 +2,8 @@
 
 import importlib.metadata
 import platform
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,10 +13,13 @@ import torch
 
 import surefoot
 from surefoot import settings
+from surefoot.attention.hopper.tiles import hopper_obstacle
 from surefoot.attention.server import PagedAttention
 from surefoot.attention.spec import AttentionSpec, Limits
+from surefoot.attention.workspace import workspace_bytes
 from surefoot.deploy import self_test
 from surefoot.deploy.deployment import Deployment, deployments_in, describe_spec
+from surefoot.deploy.memory import memory_for
 from surefoot.deploy.model import Model
 from surefoot.devices import Gpu, gpu_of, resolve
 from surefoot.errors import SettingsError, SurefootError, warn
@@ -31,6 +35,8 @@ Served = TypeVar("Served", PagedAttention, Sampler)
 # What is tried when neither the caller nor a bundle names a model.
 _EXAMPLE_SPEC, _EXAMPLE_VOCAB = AttentionSpec(q_heads=32, kv_heads=8, head_dim=128, dtype=torch.float16), 128_256
 _PACKAGES = ("triton", "transformers", "vllm")
+# What suits another host may be impossible on this one.
+_HOST_SETTINGS = (settings.ATTENTION, settings.SAMPLER, settings.WORKSPACE_BYTES)
 
 
 @dataclass
@@ -84,9 +90,13 @@ def examine(model: Model | None, limits: Limits, target: Gpu | None = None) -> R
 
     if local is None and target is None and (stores or not settings.COMPILE.get()):
         warn("PyTorch sees no GPU, so no kernel was run. --target names the GPU to check for.")
+    is_for_here = not deployments or (local is not None and target is None)
     for deployment in deployments:
-        _check_coverage(report, deployment, stores, driver[0] if driver and target is None else None)
-    report.operations = _try_operations(_shapes(model, deployments), limits, device)
+        _check_coverage(report, deployment, stores, driver[0] if driver and is_for_here else None)
+        if not is_for_here:
+            report.problems += _setting_problems(deployment, limits)
+    with settings.set_aside(() if is_for_here else _HOST_SETTINGS):
+        report.operations = _try_operations(_shapes(model, deployments), limits, device)
     report.problems += [f"{each.name}: {each.problem}" for each in report.operations if each.problem]
     report.stats = stats()
     return report
@@ -143,6 +153,18 @@ def _check_coverage(report: Report, deployment: Deployment, stores: Sequence[Sto
         report.problems.append(f"{problem} {finder.how_to_build(gpu, stores)}")
 
 
+def _setting_problems(deployment: Deployment, limits: Limits) -> Iterator[str]:
+    """Of the backend and the ceiling, on a GPU that is not here to try them."""
+    gpu = deployment.gpu
+    for spec in deployment.specs:
+        if settings.ATTENTION.get() == "hopper" and (obstacle := hopper_obstacle(spec, gpu)):
+            yield f"SUREFOOT_ATTENTION=hopper cannot serve {describe_spec(spec)} on {gpu.name}: {obstacle}."
+    try:
+        memory_for(deployment, limits)
+    except SurefootError as error:
+        yield f"{deployment.family} on {gpu.name}: {error}"
+
+
 def _shapes(model: Model | None, deployments: Sequence[Deployment]) -> list[tuple[AttentionSpec, int]]:
     """Each spec to try, with its model's vocabulary."""
     if model:
@@ -164,10 +186,13 @@ def _try_operations(
 
 
 def _attention(spec: AttentionSpec, limits: Limits, device: torch.device) -> PagedAttention:
-    """Within the server's limits, or the self-test's where those are smaller."""
+    """Within the server's limits, or the self-test's where those are larger. The ceiling binds only the server's."""
+    workspace_bytes(spec, limits, device=device)
     news, totals = zip(*self_test.REQUESTS, strict=True)
     least = {"max_requests": len(news), "max_tokens": sum(news), "max_context": max(totals)}
     roomy = Limits(**{name: max(value, getattr(limits, name)) for name, value in least.items()})
+    if roomy != limits:
+        roomy = replace(roomy, max_workspace_bytes=sys.maxsize)
     return PagedAttention(spec, roomy, device=device)
 
 
