@@ -41,7 +41,8 @@ def unit_stride(name: str, value: torch.Tensor) -> None:
 
 def dtype(name: str, value: object, allowed: Sequence[torch.dtype]) -> None:
     if value not in allowed:
-        raise InputError(f"{name} is {dtype_name(value)}; it must be the torch dtype {_either(allowed)}.")
+        found = dtype_name(value) if isinstance(value, torch.dtype) else repr(value)
+        raise InputError(f"{name} is {found}; it must be the torch dtype {_either(allowed)}.")
 
 
 def integer(name: str, value: object, least: int, most: int) -> int:

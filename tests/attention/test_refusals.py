@@ -27,6 +27,7 @@ def shifted(tensor):
         ({"head_dim": 64.0}, "head_dim is 64.0.*integer"),
         ({"page_size": 0}, "page_size is 0"),
         ({"dtype": torch.float64}, "dtype is float64"),
+        ({"dtype": "bfloat16"}, "dtype is 'bfloat16'; it must be the torch dtype"),
         ({"kv_dtype": torch.int8}, "kv_dtype.*int8"),
         ({"window": 0}, "window is 0"),
         ({"window": 8, "causal": False}, "window needs causal"),

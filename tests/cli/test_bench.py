@@ -1,9 +1,8 @@
 """`surefoot bench`."""
 
-import json
-
 import pytest
 
+from tests.cli.reports import read_report
 from tests.support import HAS_GPU
 
 
@@ -26,7 +25,7 @@ def test_it_says_that_it_needs_a_gpu(surefoot, arguments):
 @pytest.mark.gpu
 def test_it_times_and_checks_each_contender(surefoot):
     status, out, _ = surefoot("bench", "--case", "decode-8x2k", "--case", "top-k-8", "--rival", "pytorch", "--json")
-    results = [json.loads(line) for line in out.splitlines()]
+    results = [read_report("bench", line) for line in out.splitlines()]
     assert status == 0
     assert [result["case"] for result in results] == ["decode-8x2k", "top-k-8"]
     for result in results:
@@ -37,10 +36,12 @@ def test_it_times_and_checks_each_contender(surefoot):
 
 def test_the_cpu_comparison_needs_no_gpu(surefoot):
     pytest.importorskip("transformers")
-    status, out, err = surefoot("bench", "--case", "cpu*-1", "--repeats", 1, "--json")
-    result = json.loads(out)
+    rivals = "--rival", "transformers", "--rival", "pytorch"
+    status, out, err = surefoot("bench", "--case", "cpu*-1", "--repeats", 1, *rivals, "--json")
+    result = read_report("bench", out)
     assert status == 0
     assert "CPU (threads: " in err
+    assert "none of these cases is one for pytorch." in err
     assert (result["case"], list(result["timings"])) == ("cpu-top-k+top-p-1", ["surefoot", "transformers"])
     assert all(timing["us"] == timing["wall_us"] > 0 for timing in result["timings"].values())
 

@@ -1,6 +1,5 @@
 """`surefoot generate`, and the prompts file."""
 
-import json
 import re
 
 import pytest
@@ -8,6 +7,7 @@ import transformers
 
 import surefoot as sf
 from surefoot.cli import prompts
+from tests.cli.reports import read_report
 
 PYTHIA = ("--model", "EleutherAI/pythia-14m", "--dtype", "fp32", "--max-new-tokens", 6)
 
@@ -26,7 +26,7 @@ def test_a_batch_gives_each_prompt_what_it_streams_alone(surefoot, tmp_path):
     (tmp_path / "prompts.txt").write_text("Once upon a time there was\n\n世界\n", encoding="utf-8")
     sampling = ("--temperature", 0.9, "--top-p", 0.9, "--seed", 4)
     status, out, _ = surefoot("generate", "Hello", "--prompts", tmp_path / "prompts.txt", "--json", *PYTHIA, *sampling)
-    lines = [json.loads(line) for line in out.splitlines()]
+    lines = [read_report("generate", line) for line in out.splitlines()]
     assert status == 0
     assert [line["prompt"] for line in lines] == ["Hello", "Once upon a time there was", "世界"]
     for line in lines:
@@ -74,6 +74,12 @@ def test_a_model_that_goes_around_the_attention_interface_is_refused(surefoot, t
     status, _, err = surefoot("generate", "a", "--model", tmp_path / "config.json")
     assert status == 1
     assert "does not use Transformers' attention interface" in err
+
+
+def test_a_byte_order_mark_that_transformers_cannot_read_is_named(surefoot, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}', encoding="utf-8-sig")
+    status, _, err = surefoot("generate", "a", "--model", tmp_path)
+    assert (status, "config.json starts with a byte-order mark" in err) == (1, True)
 
 
 def test_a_bad_setting_stops_the_command(surefoot, monkeypatch):

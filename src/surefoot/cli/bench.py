@@ -57,6 +57,8 @@ def bench(
         report.print_tables(results)
     for problem in report.problems(results):
         log(problem)
+    if rival and (idle := [name for name in rivals if name not in report.rivals_in(results)]):
+        log(f"warning: none of these cases is one for {', '.join(idle)}.")
     if plot is not None:
         chart.draw(results, plot, device)
     if failed := [result.case for result in results if runner.we_failed(result)]:

@@ -1,13 +1,20 @@
 """Loads a language model that attends through Surefoot, and its tokenizer. No code from the model's folder is run."""
 
+import codecs
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from surefoot.deploy.config_file import first_line, local_path, not_loaded
+from surefoot.deploy.config_file import MAX_BYTES, first_line, local_path, not_loaded
 from surefoot.errors import InputError
 from surefoot.integrations.transformers import NAME, register
+from surefoot.runtime import files
+
+_JSON_FILES = "config.json", "tokenizer_config.json", "tokenizer.json"
 
 
 class LanguageModel(NamedTuple):
@@ -37,8 +44,16 @@ def load(name: str, device: torch.device, dtype: torch.dtype | None = None) -> L
     except Exception as error:  # Transformers, the hub and the weight readers share no error type
         if isinstance(error, KeyError) and error.args == (NAME,):
             raise not_served(name) from None
-        raise not_loaded(name, first_line(error)) from error
+        raise not_loaded(name, first_line(error) + "".join(_marked_files(Path(source)))) from error
     return LanguageModel(model.to(device).eval(), tokenizer)
+
+
+def _marked_files(folder: Path) -> Iterator[str]:
+    """Transformers reads these itself, and calls such a file invalid without saying why."""
+    for name in _JSON_FILES:
+        with suppress(OSError, files.LimitError):
+            if files.read(folder / name, MAX_BYTES).startswith(codecs.BOM_UTF8):
+                yield f" {name} starts with a byte-order mark, which Transformers cannot read; save it as plain UTF-8."
 
 
 def not_served(name: str) -> InputError:
