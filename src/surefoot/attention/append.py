@@ -5,13 +5,12 @@ import functools
 import torch
 from torch import Tensor
 
-from surefoot import settings
+from surefoot.attention import value_checks
 from surefoot.attention.engine import has_kernels
 from surefoot.attention.kernels.arguments import Extent, Slots
 from surefoot.attention.layouts import Scaled, aligned, is_aligned, pool_of, rows_of
-from surefoot.attention.value_checks import check_slots
 from surefoot.attention.variants import append_variant
-from surefoot.devices import gpu_of, is_capturing
+from surefoot.devices import gpu_of
 from surefoot.runtime.loader import load
 from surefoot.runtime.variant import Kernel, Variant, ceil_div
 
@@ -21,8 +20,8 @@ _TOKENS_PER_LAUNCH = 8192
 
 def append(k_new: Tensor, v_new: Tensor, slots: Tensor, k: Scaled, v: Scaled) -> None:
     pages, page_size, _, _ = k.stored.shape
-    if settings.CHECK.get() and not is_capturing(slots.device):
-        check_slots(slots, pages * page_size)
+    if value_checks.are_due(slots.device):
+        value_checks.check_slots(slots, pages * page_size)
     if not k_new.numel() or not k.stored.numel():
         return
     # The interpreter rounds to fp8 wrongly.

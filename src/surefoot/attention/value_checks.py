@@ -2,15 +2,21 @@
 
 import torch
 
+from surefoot import settings
 from surefoot.attention.batch import Batch
 from surefoot.attention.spec import AttentionSpec, Limits
+from surefoot.devices import is_capturing
 from surefoot.errors import InputError
+
+
+def are_due(device: torch.device) -> bool:
+    return settings.CHECK.get() and not is_capturing(device)
 
 
 def check_lengths(batch: Batch, limits: Limits) -> None:
     edges = batch.cu_seqlens_q
     _require("cu_seqlens_q", edges[:1], edges[:1] == 0, "0")
-    _require("cu_seqlens_q", edges, edges >= edges.cummax(0).values, "at least the entry before it")
+    _require_sorted("cu_seqlens_q", edges)
     _require("cu_seqlens_q", edges, edges <= limits.max_tokens, f"at most max_tokens, {limits.max_tokens}")
     within = (batch.seq_lens >= 0) & (batch.seq_lens <= limits.max_context)
     _require("seq_lens", batch.seq_lens, within, f"from 0 to max_context, {limits.max_context}")
@@ -37,7 +43,7 @@ def check_pages(batch: Batch, spec: AttentionSpec, tokens: int, keys: torch.Tens
 
 def check_own_pages(lengths: torch.Tensor, edges: torch.Tensor, page_size: int) -> None:
     """For requests that share one list of pages, where too long a length reaches into the next one's."""
-    _require("indptr", edges, edges >= edges.cummax(0).values, "at least the entry before it")
+    _require_sorted("indptr", edges)
     fits = lengths <= edges.diff().long() * page_size
     _require("seq_lens", lengths, fits, f"within the request's own pages, so last_page_len must be at most {page_size}")
 
@@ -46,6 +52,10 @@ def check_slots(slots: torch.Tensor, capacity: int) -> None:
     _require(
         "slots", slots, (slots >= -1) & (slots.long() < capacity), f"-1 or a slot of the cache, 0 to {capacity - 1}"
     )
+
+
+def _require_sorted(name: str, edges: torch.Tensor) -> None:
+    _require(name, edges, edges >= edges.cummax(0).values, "at least the entry before it")
 
 
 def _require(name: str, values: torch.Tensor, valid: torch.Tensor, needed: str) -> None:

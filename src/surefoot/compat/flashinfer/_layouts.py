@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from surefoot import checks, settings
+from surefoot import checks
 from surefoot.attention import value_checks
 from surefoot.attention.batch import Batch
 from surefoot.attention.kernels.arguments import LONGEST
 from surefoot.attention.spec import FP8
-from surefoot.devices import is_capturing
 from surefoot.errors import InputError
 
 PagedCache = Tensor | Sequence[Tensor]
@@ -51,6 +50,6 @@ def paged_batch(queries: Tensor, indptr: Tensor, pages: Tensor, lengths: Tensor,
     """Every request has the whole list as its row of the block table, and starts where its own pages do."""
     if len(pages) * page_size > LONGEST:
         raise InputError(f"The page list has {len(pages) * page_size:,} slots; it must have at most {LONGEST:,}.")
-    if settings.CHECK.get() and not is_capturing(lengths.device):
+    if value_checks.are_due(lengths.device):
         value_checks.check_own_pages(lengths, indptr, page_size)
     return Batch(queries, lengths, pages.expand(len(lengths), -1), kv_starts=indptr[:-1] * page_size)
