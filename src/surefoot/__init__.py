@@ -1,4 +1,4 @@
-"""GPU kernels for LLM serving: paged attention and token sampling.
+"""GPU kernels for LLM serving: linear layers, paged attention and token sampling.
 
 The public names are those below, ``surefoot.integrations.transformers.register``, and ``__all__`` of the modules in
 ``surefoot.compat``. All others are private.
@@ -18,12 +18,14 @@ __all__ = [
     "InputError",
     "KVCache",
     "Limits",
+    "Linear",
     "Logprobs",
     "PagedAttention",
     "Sampler",
     "SettingsError",
     "SurefootError",
     "Verified",
+    "Weight",
     "WorkspaceError",
     "autotune",
     "filter_logits",
@@ -46,6 +48,8 @@ if TYPE_CHECKING:
     from surefoot.ops.attention.batch import Batch
     from surefoot.ops.attention.spec import AttentionSpec
     from surefoot.ops.limits import Limits
+    from surefoot.ops.linear.api.layer import Linear
+    from surefoot.ops.linear.weight import Weight
     from surefoot.ops.sampling.api.functions import filter_logits, logprobs, sample, verify_draft
     from surefoot.ops.sampling.api.server import Sampler
     from surefoot.ops.sampling.results import Logprobs, Verified
@@ -57,10 +61,12 @@ else:
         "Batch": "ops.attention.batch",
         "KVCache": "ops.attention.api.cache",
         "Limits": "ops.limits",
+        "Linear": "ops.linear.api.layer",
         "Logprobs": "ops.sampling.results",
         "PagedAttention": "ops.attention.api.server",
         "Sampler": "ops.sampling.api.server",
         "Verified": "ops.sampling.results",
+        "Weight": "ops.linear.weight",
         "autotune": "autotuner.decorator",
         "filter_logits": "ops.sampling.api.functions",
         "logprobs": "ops.sampling.api.functions",

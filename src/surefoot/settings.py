@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 ATTENTION_BACKENDS = ("auto", "hopper", "triton", "torch")
 SAMPLER_BACKENDS = ("auto", "triton", "torch")
+LINEAR_BACKENDS = ("auto", "hopper", "triton", "torch")
 
 _SWITCHES = dict.fromkeys(("1", "on", "true", "yes"), True) | dict.fromkeys(("0", "off", "false", "no"), False)
 _SIZE = re.compile(r"(?P<number>\d{1,20}(?:\.\d{1,20})?)\s*(?:(?P<prefix>[kmgt])(?P<suffix>ib?|b)?|b)?", re.ASCII)
@@ -104,6 +105,7 @@ def _paths(text: str) -> tuple[Path, ...]:
 #: The backend that ``backend="auto"`` stands for.
 ATTENTION = Setting("SUREFOOT_ATTENTION", _choice(ATTENTION_BACKENDS), "auto")
 SAMPLER = Setting("SUREFOOT_SAMPLER", _choice(SAMPLER_BACKENDS), "auto")
+LINEAR = Setting("SUREFOOT_LINEAR", _choice(LINEAR_BACKENDS), "auto")
 #: A ceiling on each attention workspace. The plan splits less to fit under it.
 WORKSPACE_BYTES: Setting[int | None] = Setting(
     "SUREFOOT_WORKSPACE_BYTES", _size, None, fallback="VLLM_FLASHINFER_WORKSPACE_BUFFER_SIZE"
@@ -126,6 +128,7 @@ VLLM_SAMPLER = Setting("SUREFOOT_VLLM_SAMPLER", _switch_or_always, "on")
 ALL: tuple[Setting[Any], ...] = (
     ATTENTION,
     SAMPLER,
+    LINEAR,
     WORKSPACE_BYTES,
     BUNDLE,
     RECORD,

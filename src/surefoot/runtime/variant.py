@@ -9,7 +9,10 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Grid = tuple[int, int]
 Parameters = tuple[tuple[str, Any], ...]  # each one's name in the kernel, and its named tuple of `Type`s
@@ -40,6 +43,11 @@ I32, I64, F32 = Type("i32"), Type("i64"), Type("fp32")
 def pointer(dtype: object, alignment: int = 1) -> Type:
     """A pointer to elements of a torch dtype."""
     return Type("*" + _ELEMENTS[str(dtype).removeprefix("torch.")], alignment)
+
+
+def address_of(tensor: "Tensor | None") -> int:
+    """The value of a `pointer` to an optional tensor."""
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 def stride(multiple_of: int = 1) -> Type:
@@ -110,6 +118,10 @@ def share_arguments(chain: Sequence[Variant]) -> SharedArguments:
 
 def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
+
+
+def round_up(value: int, unit: int) -> int:
+    return ceil_div(value, unit) * unit
 
 
 def fast_divisor(divisor: int) -> tuple[int, int, int]:

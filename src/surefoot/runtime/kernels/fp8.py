@@ -3,6 +3,25 @@
 import triton
 import triton.language as tl
 
+# An fp8 value has so few bits that the top half of its float32 is its bfloat16, with no rounding to pay for.
+_HALVES_TO_BFLOAT16 = tl.constexpr("""{
+    .reg .b16 a, b;
+    .reg .b32 x, y;
+    mov.b32 {a, b}, $1;
+    cvt.f32.f16 x, a;
+    cvt.f32.f16 y, b;
+    prmt.b32 $0, x, y, 0x7632;
+}""")
+
+
+@triton.jit
+def widen(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """To a 16-bit type, on a GPU of NVIDIA's that has fp8."""
+    values = codes.to(tl.float16)
+    if dtype == tl.bfloat16:
+        values = tl.inline_asm_elementwise(_HALVES_TO_BFLOAT16, "=r,r", [values], tl.bfloat16, True, 2)
+    return values
+
 
 @triton.jit
 def from_stored(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:

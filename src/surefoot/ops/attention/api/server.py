@@ -6,17 +6,17 @@ import torch
 
 from surefoot import checks
 from surefoot.devices import DeviceLike, resolve
-from surefoot.errors import InputError, WorkspaceError
+from surefoot.errors import InputError
 from surefoot.ops.attention.api import custom_ops
 from surefoot.ops.attention.api.cache import KVCache
 from surefoot.ops.attention.api.engine import choose_backend, engine_for
 from surefoot.ops.attention.backends.base import Call
-from surefoot.ops.attention.backends.workspace import ALIGNMENT
 from surefoot.ops.attention.batch import Batch, tensors_of
 from surefoot.ops.attention.spec import AttentionSpec
 from surefoot.ops.attention.tuning.subjects import subjects_for
 from surefoot.ops.limits import Limits
 from surefoot.runtime.finder import check_start_up
+from surefoot.runtime.workspace import take_workspace
 from surefoot.tuning.search import choose_after_tuning
 
 
@@ -45,10 +45,11 @@ class PagedAttention:
         self._choice = choose_after_tuning(choose, subjects, self.device)
         self._engine = engine_for(self._choice.name, spec, limits, self.device)
         self.backend, self.workspace_bytes = self._choice.name, self._engine.workspace_bytes
-        if workspace is None:
-            with torch.inference_mode(False):  # or a compiled call outside that mode could not write to it
-                workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self.device)
-        self._workspace = _checked_workspace(workspace, self.workspace_bytes, self.device)
+        need = (
+            f"this spec and these limits need {self.workspace_bytes}. "
+            "Allocate workspace_bytes(spec, limits), or set max_workspace_bytes to split less."
+        )
+        self._workspace = take_workspace(workspace, self.workspace_bytes, self.device, need)
         self._wanted_q = spec.q_heads, spec.head_dim, spec.dtype, self.device
         self._wanted_out = spec.dtype, self.device
         self._wanted_k = spec.kv_heads, spec.head_dim, spec.cache_dtype, self.device
@@ -158,19 +159,3 @@ class PagedAttention:
             raise InputError(f"{name} is {state}, but the spec has {field}={declared}; make the two agree.")
         checks.tensor(name, values, (self.spec.q_heads,), (torch.float32,), self.device)
         checks.unit_stride(name, values)
-
-
-def _checked_workspace(workspace: torch.Tensor, size: int, device: torch.device) -> torch.Tensor:
-    try:
-        checks.tensor("workspace", workspace, ("bytes",), (torch.uint8,), device)
-        checks.unit_stride("workspace", workspace)
-    except InputError as error:
-        raise WorkspaceError(*error.args) from None
-    if workspace.numel() < size:
-        raise WorkspaceError(
-            f"workspace has {workspace.numel()} bytes, and this spec and these limits need {size}. "
-            "Allocate workspace_bytes(spec, limits), or set max_workspace_bytes to split less."
-        )
-    if workspace.data_ptr() % ALIGNMENT:
-        raise WorkspaceError(f"workspace starts at {workspace.data_ptr():#x}; it must be aligned to {ALIGNMENT} bytes.")
-    return workspace

@@ -8,6 +8,7 @@ import torch
 from surefoot import checks
 from surefoot.errors import InputError
 from surefoot.ops.attention.kernels.arguments import MAX_SEQ_LEN
+from surefoot.runtime.variant import address_of
 
 
 class Scaled(NamedTuple):
@@ -77,10 +78,6 @@ def block_table_of(block_table: torch.Tensor, cache_shape: torch.Size) -> tuple[
 def lse_of(tensor: torch.Tensor | None) -> tuple[int, int]:
     """`Lse`."""
     return (0, 0) if tensor is None else (tensor.data_ptr(), tensor.stride()[0])
-
-
-def address_of(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
 
 
 def require_aligned(name: str, tensor: torch.Tensor) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from surefoot.devices import Gpu, gpu_of
 from surefoot.ops.attention.backends.base import AttentionBackend, Call
-from surefoot.ops.attention.backends.tensors import Scaled, address_of, block_table_of, head_tensor, lse_of
+from surefoot.ops.attention.backends.tensors import Scaled, block_table_of, head_tensor, lse_of
 from surefoot.ops.attention.backends.tiles import Tilings
 from surefoot.ops.attention.backends.variants import AttentionVariants, merge_variant
 from surefoot.ops.attention.backends.workspace import Layout
@@ -17,7 +17,7 @@ from surefoot.ops.attention.batch import Batch
 from surefoot.ops.attention.kernels import arguments as args
 from surefoot.ops.attention.spec import AttentionSpec
 from surefoot.runtime.loader import load
-from surefoot.runtime.variant import Variant, fast_divisor
+from surefoot.runtime.variant import Variant, address_of, fast_divisor
 
 Arguments = tuple[object, ...]
 Own = TypeVar("Own")  # the backend's kind of tilings

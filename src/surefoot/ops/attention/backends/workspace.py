@@ -21,7 +21,6 @@ from surefoot.ops.attention.spec import AttentionSpec
 from surefoot.ops.limits import Limits
 from surefoot.runtime.variant import ceil_div
 
-ALIGNMENT = 16
 _REGION_ALIGNMENT = 128  # a cache line
 _MOST_ROWS = MAX_SEQ_LEN // 2  # of q, by token and head: a work id for each fits in 32 bits
 # Room for partial results, in portable tiles for each SM. With more items, whole tiles balance well enough.

@@ -6,20 +6,11 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from surefoot.ops.attention.kernels.hopper.arguments import HopperConstants
 from surefoot.ops.attention.kernels.hopper.items import span_of, take_item
+from surefoot.runtime.kernels.fp8 import widen
 from surefoot.runtime.kernels.gluon_compat import barrier
 from surefoot.runtime.kernels.pipeline import Pipeline, consumer_release, consumer_wait, producer_acquire, stage_buffer
 
 _AT_ONCE = gl.constexpr(8192)  # elements: 64 for each thread
-
-# An fp8 value has so few bits that the top half of its float32 is its bfloat16, with no rounding to pay for.
-_HALVES_TO_BFLOAT16 = gl.constexpr("""{
-    .reg .b16 a, b;
-    .reg .b32 x, y;
-    mov.b32 {a, b}, $1;
-    cvt.f32.f16 x, a;
-    cvt.f32.f16 y, b;
-    prmt.b32 $0, x, y, 0x7632;
-}""")
 
 
 @gluon.jit
@@ -44,9 +35,7 @@ def _upcast_block(stored: Pipeline, upcasted: Pipeline, n: gl.tensor, C: HopperC
     consumer_wait(stored, n)
     full = producer_acquire(upcasted, n)
     for first in gl.static_range(0, C.BLOCK_N, BLOCK_M):
-        elements = stage_buffer(stored, n).slice(first, BLOCK_M).load(LAYOUT).to(gl.float16)
-        if upcasted.data.dtype == gl.bfloat16:
-            elements = gl.inline_asm_elementwise(_HALVES_TO_BFLOAT16, "=r,r", [elements], gl.bfloat16, True, 2)
+        elements = widen(stage_buffer(stored, n).slice(first, BLOCK_M).load(LAYOUT), upcasted.data.dtype)
         stage_buffer(upcasted, n).slice(first, BLOCK_M).store(elements)
     fence_async_shared()
     barrier()

@@ -1,0 +1,60 @@
+"""A spec, bound to a backend on a device. All layers of one shape run through one."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from surefoot.devices import gpu_of
+from surefoot.ops.linear.backends import BACKENDS
+from surefoot.ops.linear.backends.base import Layer, LinearBackend, is_aligned
+from surefoot.ops.linear.spec import LinearSpec
+from surefoot.ops.linear.weight import Stored
+from surefoot.ops.recording import record
+from surefoot.runtime.backends import Choice, Fit
+from surefoot.runtime.opaque import opaque
+
+
+class Engine(NamedTuple):
+    key: str  # stands for the engine in a compiled graph, and is the same in every process
+    backend: LinearBackend
+
+
+_ENGINES: dict[str, Engine] = {}
+
+
+def choose_backend(asked: str, spec: LinearSpec, values: Tensor) -> Choice:
+    fits = BACKENDS.fits(spec, gpu_of(values.device))
+    if not is_aligned(values):
+        misaligned = Fit(
+            f"the weight has strides {list(values.stride())} and starts at {values.data_ptr():#x}, and the kernels "
+            "read only rows that are contiguous and aligned to 16 bytes"
+        )
+        fits |= {name: misaligned for name, fit in fits.items() if name != "torch" and not fit.unsupported_reason}
+    return BACKENDS.choose(asked, fits)
+
+
+@functools.cache
+def engine_for(name: str, spec: LinearSpec, max_tokens: int, device: torch.device) -> Engine:
+    """On the backend of that name. Loads every kernel that the spec can need."""
+    record(spec)
+    key = repr((spec, max_tokens, str(device), name))
+    return _ENGINES.setdefault(key, Engine(key, BACKENDS[name](spec, max_tokens, device)))
+
+
+@opaque("linear", mutates=["workspace", "out"])
+def linear(
+    engine: str,
+    x: Tensor,
+    out: Tensor,
+    values: Tensor,
+    channel_scales: Tensor | None,
+    block_scales: Tensor | None,
+    bias: Tensor | None,
+    input_scale: Tensor | None,
+    workspace: Tensor,
+) -> None:
+    """The call as torch.compile sees it. It names no layer, so one compiled graph serves all that are alike."""
+    layer = Layer(Stored(values, channel_scales, block_scales), bias, input_scale, workspace)
+    _ENGINES[engine].backend.bind(layer)(x, out)

@@ -1,0 +1,137 @@
+"""A linear layer for servers: build it once, and call it with any number of tokens."""
+
+import torch
+
+from surefoot import checks
+from surefoot.errors import InputError
+from surefoot.ops.limits import MAX_TOKENS
+from surefoot.ops.linear.api import engine
+from surefoot.ops.linear.backends.base import Layer
+from surefoot.ops.linear.backends.workspace import lay_out
+from surefoot.ops.linear.spec import E4M3, LinearSpec
+from surefoot.ops.linear.weight import Weight, single_scale
+from surefoot.runtime.finder import check_start_up
+from surefoot.runtime.workspace import take_workspace
+
+
+class Linear:
+    """``y = x @ weight.T + bias``, summed in float32 and rounded once. Its kernels are loaded here.
+
+    bias:            ``[n]``, of ``dtype`` or float32
+    dtype:           of ``x`` and of the result
+    fp8_inputs:      with an fp8 weight, ``x`` may be rounded to e4m3: by ``input_scale``, or else by a scale for each
+                     token, and for each 128 columns if the weight has block scales
+    batch_invariant: a row's bits do not depend on the number of rows
+    workspace:       a uint8 tensor of at least `workspace_needed`, which the layers of one stream may share. It need
+                     not be zeroed. Without one, the layer allocates its own
+    """
+
+    def __init__(
+        self,
+        weight: Weight,
+        *,
+        bias: torch.Tensor | None = None,
+        dtype: torch.dtype = torch.bfloat16,
+        max_tokens: int = 8192,
+        fp8_inputs: bool = False,
+        input_scale: float | torch.Tensor | None = None,
+        batch_invariant: bool = False,
+        workspace: torch.Tensor | None = None,
+        backend: str = "auto",
+    ) -> None:
+        spec = self._spec = _spec_of(weight, dtype, fp8_inputs, batch_invariant)
+        self.weight, self.dtype, self.device = weight, dtype, weight.device
+        self.max_tokens = checks.integer("max_tokens", max_tokens, 1, MAX_TOKENS)
+        if bias is not None:
+            checks.tensor("bias", bias, (spec.n,), list(dict.fromkeys((dtype, torch.float32))), self.device)
+            bias = bias.detach()
+        static_scale = None if input_scale is None else _input_scale(input_scale, fp8_inputs, self.device)
+        check_start_up()
+        self._choice = engine.choose_backend(backend, spec, weight._stored.values)
+        self.backend, self.workspace_bytes = self._choice.name, lay_out(spec, self.max_tokens).size
+        need = f"this layer needs {self.workspace_bytes}. Allocate Linear.workspace_needed(...), or lower max_tokens."
+        workspace = take_workspace(workspace, self.workspace_bytes, self.device, need)
+        self._engine = engine.engine_for(self.backend, spec, self.max_tokens, self.device)
+        self._layer = Layer(weight._stored, bias, static_scale, workspace)
+        self._multiply = self._engine.backend.bind(self._layer)
+
+    @staticmethod
+    def workspace_needed(
+        weight: Weight, *, dtype: torch.dtype = torch.bfloat16, max_tokens: int = 8192, fp8_inputs: bool = False
+    ) -> int:
+        """The ``workspace_bytes`` of such a layer, on any backend. The weight may be on the ``meta`` device."""
+        spec = _spec_of(weight, dtype, fp8_inputs, batch_invariant=False)
+        return lay_out(spec, checks.integer("max_tokens", max_tokens, 1, MAX_TOKENS)).size
+
+    def __call__(self, x: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+        """``[tokens, k]`` to ``[tokens, n]``. With ``out`` given, the GPU backends allocate nothing."""
+        spec, dtype, device = self._spec, self.dtype, self.device
+        shape = x.shape if isinstance(x, torch.Tensor) else ()
+        if (
+            len(shape) != 2
+            or shape[1] != spec.k
+            or shape[0] > self.max_tokens
+            or x.dtype != dtype
+            or x.device != device
+        ):
+            self._refuse(x)
+        tokens = x.shape[0]
+        if out is None:
+            out = torch.empty(tokens, spec.n, dtype=dtype, device=device)
+        else:
+            self._check_out(out, x, tokens)
+        if torch.compiler.is_compiling():
+            weight, bias, input_scale, workspace = self._layer
+            with torch.no_grad():
+                engine.linear(self._engine.key, x, out, *weight, bias, input_scale, workspace)
+        else:
+            self._multiply(x, out)
+        return out
+
+    def explain(self) -> str:
+        """The backend that was chosen, what it runs for each number of tokens, and why the others were not."""
+        return self._choice.explain([*self._multiply.describe(), f"workspace: {self.workspace_bytes:,} bytes"])
+
+    def _refuse(self, x: torch.Tensor) -> None:
+        """Words the error, once the call's quick comparisons have found one."""
+        if isinstance(x, torch.Tensor) and x.dtype != self.dtype and x.dtype in checks.FLOATS:
+            found, wanted = checks.dtype_name(x.dtype), checks.dtype_name(self.dtype)
+            raise InputError(f"x is {found}; convert it to {wanted}, or build the layer with dtype=torch.{found}.")
+        checks.tensor("x", x, ("tokens", self._spec.k), (self.dtype,), self.device)
+        raise InputError(f"x has {len(x)} tokens, and max_tokens is {self.max_tokens}. Split x or raise the limit.")
+
+    def _check_out(self, out: torch.Tensor, x: torch.Tensor, tokens: int) -> None:
+        shape = tokens, self._spec.n
+        if not isinstance(out, torch.Tensor) or (out.shape, out.dtype, out.device) != (shape, self.dtype, self.device):
+            checks.tensor("out", out, shape, (self.dtype,), self.device)
+        if not out.is_contiguous():
+            checks.unit_stride("out", out)
+            if tokens > 1 and out.stride(0) < shape[1]:
+                raise InputError(f"out has strides {list(out.stride())}, so its rows overlap. Use .contiguous().")
+        if out is x and tokens:
+            raise InputError("out is x, which is still being read when the first results are written.")
+
+
+def _spec_of(weight: Weight, dtype: torch.dtype, fp8_inputs: bool, batch_invariant: bool) -> LinearSpec:
+    if not isinstance(weight, Weight):
+        raise InputError(f"weight is {checks.a_type(weight)}; it must be a Weight, such as Weight.dense(matrix).")
+    if len(weight.shape) != 2:
+        raise InputError(f"weight has shape {list(weight.shape)}, with an axis of experts; a Linear takes [n, k].")
+    (n, k), stored = weight.shape, weight._stored
+    return LinearSpec(
+        n=n,
+        k=k,
+        dtype=dtype,
+        weight_dtype=stored.values.dtype,
+        block_scales=stored.block_scales is not None,
+        fp8_inputs=checks.switch("fp8_inputs", fp8_inputs) and stored.values.dtype == E4M3,
+        batch_invariant=batch_invariant,
+    )
+
+
+def _input_scale(scale: float | torch.Tensor, fp8_inputs: bool, device: torch.device) -> torch.Tensor:
+    if not fp8_inputs:
+        raise InputError("input_scale is given, but without fp8_inputs=True x is never rounded; make the two agree.")
+    if not isinstance(scale, torch.Tensor):
+        checks.number("input_scale", scale, torch.finfo(torch.float32).tiny)
+    return single_scale("input_scale", scale, device)

@@ -1,0 +1,47 @@
+"""What a backend is given, and what it must do."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple, Protocol
+
+import torch
+
+from surefoot.ops.linear.spec import LinearSpec
+from surefoot.ops.linear.weight import Stored
+from surefoot.runtime.backends import Backend
+
+
+class Layer(NamedTuple):
+    """One layer's tensors. They have been checked against the spec."""
+
+    weight: Stored
+    bias: torch.Tensor | None
+    input_scale: torch.Tensor | None
+    workspace: torch.Tensor
+
+
+class Multiply(Protocol):
+    """One layer's call, on checked arguments."""
+
+    def __call__(self, x: torch.Tensor, out: torch.Tensor) -> None: ...
+
+    def describe(self) -> list[str]: ...
+
+
+class LinearBackend(Backend[LinearSpec], ABC):
+    """Serves every layer of one spec."""
+
+    def __init__(self, spec: LinearSpec, max_tokens: int, device: torch.device) -> None:
+        self.spec, self.max_tokens, self.device = spec, max_tokens, device
+
+    @abstractmethod
+    def bind(self, layer: Layer) -> Multiply: ...
+
+
+def is_aligned(matrix: torch.Tensor) -> bool:
+    """Whether TMA and 16-byte loads can read its rows."""
+    return matrix.stride(1) == 1 and not (matrix.data_ptr() | row_stride(matrix) * matrix.itemsize) & 15
+
+
+def row_stride(matrix: torch.Tensor) -> int:
+    """A single row's may be anything, so it is given a harmless one."""
+    return matrix.stride(0) if len(matrix) > 1 else 0

@@ -1,0 +1,42 @@
+"""cuBLAS, through PyTorch, for the large 16-bit products at which it is fastest."""
+
+import threading
+
+import torch
+
+from surefoot.ops.linear.backends.base import Layer
+
+_SETTINGS = {
+    torch.bfloat16: "allow_bf16_reduced_precision_reduction",
+    torch.float16: "allow_fp16_reduced_precision_reduction",
+}
+_lock = threading.Lock()
+
+
+def serves(layer: Layer, dtype: torch.dtype) -> bool:
+    """Whether it can, with nothing converted or copied."""
+    values, bias = layer.weight.values, layer.bias
+    takes_bias = bias is None or (bias.dtype == dtype and bias.is_contiguous())
+    return values.dtype == dtype and dtype in _SETTINGS and values.is_contiguous() and takes_bias
+
+
+class Cublas:
+    """By default PyTorch lets it add the splits of k in 16 bits. That is one setting for the whole process, so it is
+    turned off for just the length of a call."""
+
+    def __init__(self, layer: Layer) -> None:
+        self._transposed, self._bias = layer.weight.values.T, layer.bias
+        setting = _SETTINGS[self._transposed.dtype]
+        self._get, self._set = (getattr(torch._C, f"_{verb}_cublas_{setting}") for verb in ("get", "set"))
+
+    def __call__(self, x: torch.Tensor, out: torch.Tensor) -> None:
+        with _lock, torch._C._InferenceMode(True):
+            reduced, splits_k = self._get()
+            self._set(False, splits_k)
+            try:
+                if self._bias is None:
+                    torch.mm(x, self._transposed, out=out)
+                else:
+                    torch.addmm(self._bias, x, self._transposed, out=out)
+            finally:
+                self._set(reduced, splits_k)

@@ -1,0 +1,113 @@
+"""The sm90 backend."""
+
+import functools
+
+import torch
+
+from surefoot import checks
+from surefoot.devices import Gpu
+from surefoot.ops.linear.backends import hopper_tiles
+from surefoot.ops.linear.backends.base import Layer, Multiply
+from surefoot.ops.linear.backends.hopper_tiles import HopperTile, step_columns
+from surefoot.ops.linear.backends.kernel_backend import KernelBackend, Kernels, Launch
+from surefoot.ops.linear.backends.plans import Plan
+from surefoot.ops.linear.backends.variants import KERNELS, gemm_parameters
+from surefoot.ops.linear.kernels.hopper.arguments import MMA_ROWS, STORE_COLUMNS, HopperConstants, Maps
+from surefoot.ops.linear.spec import E4M3, LinearSpec
+from surefoot.runtime.backends import Fit
+from surefoot.runtime.fits import hopper_fit
+from surefoot.runtime.tensor_map import encode_tensor_map
+from surefoot.runtime.variant import Type, Variant, parameters, tensor_map
+
+_WIDEST_SWIZZLE = 128  # bytes
+_KEPT_MAPS = 4096
+
+
+class HopperBackend(KernelBackend):
+    name = "hopper"
+
+    @classmethod
+    def fit(cls, spec: LinearSpec, gpu: Gpu) -> Fit:
+        if (fit := hopper_fit(gpu)).unsupported_reason:
+            return fit
+        if spec.dtype == torch.float32:
+            return Fit("the tensor cores have no true float32")
+        if spec.weight_dtype not in (spec.dtype, E4M3):
+            weights, inputs = checks.dtype_name(spec.weight_dtype), checks.dtype_name(spec.dtype)
+            return Fit(f"the weight is {weights} and x is {inputs}, and the tensor cores cannot mix them")
+        return fit
+
+    @classmethod
+    def tiles(cls, spec: LinearSpec, gpu: Gpu) -> tuple[HopperTile, ...]:
+        return hopper_tiles.tiles_for(spec)
+
+    @classmethod
+    def gemm_variant(cls, spec: LinearSpec, tile: HopperTile, gpu: Gpu) -> Variant:
+        block_k = step_columns(spec)
+        maps = Maps(
+            _map_type(spec.weight_dtype, tile.block_n, block_k),
+            _map_type(E4M3 if spec.fp8_inputs else spec.dtype, tile.block_m, block_k),
+            _map_type(spec.dtype, MMA_ROWS, min(tile.block_n, STORE_COLUMNS)),
+        )
+        constants = HopperConstants(
+            BLOCK_M=tile.block_m,
+            BLOCK_N=tile.block_n,
+            BLOCK_K=block_k,
+            FP8_WEIGHTS=spec.is_fp8,
+            FP8_INPUTS=spec.fp8_inputs,
+            PDL=True,
+            SWAP_AB=tile.swap_ab,
+            QUANTIZE=tile.quantizes,
+            CONSUMERS=tile.consumers,
+            STEPS=tile.steps,
+            STAGES=tile.stages,
+            IN_FLIGHT=tile.in_flight,
+            STORE_STAGES=tile.store_stages,
+            CONSUMER_REGISTERS=tile.registers,
+            PRODUCER_REGISTERS=tile.producer_registers,
+        )
+        declared = gemm_parameters(spec, gpu) + parameters(maps=maps)
+        return Variant(
+            f"{KERNELS}.hopper.gemm", "gemm", declared, constants, registers=tile.mean_registers, strict=True
+        )
+
+    @classmethod
+    def plan(cls, spec: LinearSpec, gpu: Gpu, tokens: int, aligned: bool = True) -> Plan:
+        return hopper_tiles.fastest_plan(spec, gpu, tokens, aligned)
+
+    @classmethod
+    def prefers_cublas(cls, spec: LinearSpec, gpu: Gpu, tokens: int) -> bool:
+        return tokens > 128
+
+    def bind(self, layer: Layer) -> Multiply:
+        return _HopperKernels(self, layer)
+
+
+class _HopperKernels(Kernels):
+    def __init__(self, backend: KernelBackend, layer: Layer) -> None:
+        super().__init__(backend, layer)
+        spec, self._device = backend.spec, backend.device.index
+        self._weight_matrix, self._weight_itemsize = self._weight[:2], spec.weight_dtype.itemsize
+        self._codes = (self._quantized[0], spec.k) if spec.fp8_inputs else None
+
+    def _maps(self, launch: Launch, x: tuple[int, int], out: tuple[int, int]) -> tuple[bytes, ...]:
+        tile, (tokens, n, k), device = launch.plan.tile, launch.sizes, self._device
+        weight = inputs = results = _map(device, self._weight_matrix, self._weight_itemsize, n, k, launch.plan.rows)
+        if not tile.quantizes:
+            inputs = _map(device, self._codes or x, 1 if self._codes else 2, tokens, k, tile.block_m)
+        if not tile.swap_ab:
+            results = _map(device, out, 2, tokens, n, MMA_ROWS, tile.block_n)
+        return weight, inputs, results
+
+
+def _map_type(dtype: torch.dtype, rows: int, columns: int) -> Type:
+    return tensor_map(dtype, (rows, columns), min(columns * dtype.itemsize, _WIDEST_SWIZZLE))
+
+
+@functools.lru_cache(_KEPT_MAPS)  # PyTorch's allocator brings the same addresses round again
+def _map(
+    device: int, matrix: tuple[int, int], itemsize: int, rows: int, columns: int, height: int, width: int = 256
+) -> bytes:
+    """Triton copies a wider tile as several boxes of 128 bytes."""
+    box = height, min(width, _WIDEST_SWIZZLE // itemsize)
+    return encode_tensor_map(device, matrix[0], itemsize, (rows, columns), matrix[1:], box)

@@ -1,0 +1,51 @@
+"""A plan: how a product with some number of tokens is cut up, and on which tile."""
+
+from typing import NamedTuple, Protocol
+
+from surefoot.ops.linear.backends.workspace import MAX_PARTIALS
+from surefoot.ops.linear.kernels.arguments import MAX_SPLITS, Schedule
+from surefoot.ops.linear.spec import LinearSpec
+from surefoot.runtime.variant import ceil_div, round_up
+
+_BAND_TOKENS = 2048
+
+
+class Tile(Protocol):
+    """One variant of a backend's `gemm`."""
+
+    @property
+    def block_m(self) -> int: ...
+
+    @property
+    def block_n(self) -> int: ...
+
+    @property
+    def quantizes(self) -> bool:
+        """Whether it rounds x itself."""
+
+    def stage_columns(self, spec: LinearSpec) -> int:
+        """A split of k is a multiple of it."""
+
+
+class Plan(NamedTuple):
+    tile: Tile
+    rows: int  # of the weight in a tile
+    splits: int = 1  # of k, at most
+    programs: int | None = None  # if they are persistent
+    delay: int = 0
+    flags: int = 1
+
+    def schedule(self, spec: LinearSpec, tokens: int) -> Schedule:
+        columns = round_up(ceil_div(spec.k, self.splits), self.tile.stage_columns(spec))
+        tiles = ceil_div(tokens, self.tile.block_m), ceil_div(spec.n, self.rows)
+        band = _BAND_TOKENS // self.tile.block_m
+        return Schedule(self.rows, *tiles, ceil_div(spec.k, columns), columns, band, self.delay, self.flags)
+
+    def describe(self) -> str:
+        split = f", k split {self.splits} ways" if self.splits > 1 else ""
+        return f"tiles of {self.tile.block_m} tokens by {self.rows} rows{split}{', rounding x' * self.tile.quantizes}"
+
+
+def most_splits(spec: LinearSpec, tokens: int) -> int:
+    """Splitting k changes the order of a sum."""
+    return 1 if spec.batch_invariant else max(1, min(MAX_SPLITS, MAX_PARTIALS // (tokens * spec.n)))

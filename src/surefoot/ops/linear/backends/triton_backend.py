@@ -1,0 +1,74 @@
+"""The portable backend: plain Triton, for every GPU from sm80 on, and for the interpreter."""
+
+from typing import NamedTuple
+
+import torch
+
+from surefoot.devices import Gpu
+from surefoot.ops.linear.backends.kernel_backend import KernelBackend
+from surefoot.ops.linear.backends.plans import Plan, most_splits
+from surefoot.ops.linear.backends.variants import KERNELS, gemm_parameters, rounds_inputs
+from surefoot.ops.linear.kernels.arguments import SCALE_BLOCK, GemmConstants
+from surefoot.ops.linear.spec import LinearSpec
+from surefoot.runtime.backends import Fit
+from surefoot.runtime.fits import triton_fit
+from surefoot.runtime.variant import Variant, ceil_div
+
+_MOST_STAGES = 5
+_LEAST_SPLIT = 512  # columns
+_CUBLAS_TOKENS = 64  # above this a 16-bit product is bound by arithmetic, for which cuBLAS is tuned on every GPU
+
+
+class PortableTile(NamedTuple):
+    block_m: int
+    block_n: int
+    block_k: int
+    warps: int = 4
+    quantizes: bool = False
+
+    def stage_columns(self, spec: LinearSpec) -> int:
+        return self.block_k
+
+
+class TritonBackend(KernelBackend):
+    name = "triton"
+
+    @classmethod
+    def fit(cls, spec: LinearSpec, gpu: Gpu) -> Fit:
+        return triton_fit(gpu, spec.dtype, spec.weight_dtype)
+
+    @classmethod
+    def tiles(cls, spec: LinearSpec, gpu: Gpu) -> list[PortableTile]:
+        """By their tokens. All sum in one order on NVIDIA's GPUs; AMD's choose their instruction by the tile."""
+        if _in_float32(spec):  # without tensor cores
+            return [PortableTile(16, 64, 32)]
+        block_k = SCALE_BLOCK if spec.is_fp8 else 64
+        tiles = [PortableTile(16, 64, block_k), PortableTile(64, 64, block_k), PortableTile(128, 128, block_k, 8)]
+        return tiles[1:2] if spec.batch_invariant and gpu.is_real and not gpu.capability else tiles
+
+    @classmethod
+    def gemm_variant(cls, spec: LinearSpec, tile: PortableTile, gpu: Gpu) -> Variant:
+        rounds = rounds_inputs(spec, gpu)
+        row_bytes = tile.block_n * spec.weight_dtype.itemsize + tile.block_m * (1 if rounds else spec.dtype.itemsize)
+        stages = min(_MOST_STAGES, gpu.shared_bytes * 3 // 4 // (row_bytes * tile.block_k))
+        constants = GemmConstants(tile.block_m, tile.block_n, tile.block_k, spec.is_fp8, rounds, gpu.has_pdl)
+        declared = gemm_parameters(spec, gpu)
+        return Variant(f"{KERNELS}.gemm", "gemm", declared, constants, tile.warps, max(stages, 1), strict=True)
+
+    @classmethod
+    def plan(cls, spec: LinearSpec, gpu: Gpu, tokens: int, aligned: bool = True) -> Plan:
+        """The smallest tile that holds the tokens. k is split until every SM has an item."""
+        tiles = cls.tiles(spec, gpu)
+        tile = next((each for each in tiles if tokens <= each.block_m), tiles[-1])
+        items = ceil_div(tokens, tile.block_m) * ceil_div(spec.n, tile.block_n)
+        return Plan(
+            tile, tile.block_n, max(1, min(gpu.sms // items, spec.k // _LEAST_SPLIT, most_splits(spec, tokens)))
+        )
+
+    @classmethod
+    def prefers_cublas(cls, spec: LinearSpec, gpu: Gpu, tokens: int) -> bool:
+        return tokens > _CUBLAS_TOKENS
+
+
+def _in_float32(spec: LinearSpec) -> bool:
+    return spec.dtype == torch.float32 or not (spec.is_fp8 or spec.weight_dtype == spec.dtype)

@@ -1,0 +1,59 @@
+"""Declares the kernels' parameters, and the two small kernels that both backends use."""
+
+from typing import Any
+
+import torch
+
+from surefoot.devices import Gpu
+from surefoot.ops.linear.kernels.arguments import (
+    BlockScales,
+    Channels,
+    Matrix,
+    Output,
+    Quantized,
+    Schedule,
+    Sizes,
+    SmallConstants,
+)
+from surefoot.ops.linear.spec import E4M3, K_MULTIPLE, LinearSpec
+from surefoot.runtime.fits import stored_dtype
+from surefoot.runtime.variant import I32, I64, Parameters, Type, Variant, parameters, pointer, stride
+
+KERNELS = "surefoot.ops.linear.kernels"
+_FLOATS = pointer(torch.float32)
+
+
+def rounds_inputs(spec: LinearSpec, gpu: Gpu) -> bool:
+    """Only where the tensor cores take e4m3 is there anything to gain. The interpreter stands in for those."""
+    return spec.fp8_inputs and (gpu.capability >= 89 or not gpu.is_real)
+
+
+def gemm_parameters(spec: LinearSpec, gpu: Gpu) -> Parameters:
+    """`quantize` takes the first three, so every chain of kernels takes its values in this order."""
+    return parameters(
+        x=_aligned_matrix(spec.dtype),
+        quantized=Quantized(pointer(stored_dtype(E4M3, gpu), 16), pointer(torch.float32, 16), stride(16), _FLOATS),
+        sizes=Sizes(I32, I32, Type("i32", K_MULTIPLE)),
+        out=Output(pointer(spec.dtype), I64, pointer(torch.float32, 16)),
+        schedule=Schedule(I32, I32, I32, I32, Type("i32", K_MULTIPLE), I32, I32, I32),
+        weight=_aligned_matrix(stored_dtype(spec.weight_dtype, gpu)),
+        block_scales=BlockScales(_FLOATS, I64, I64),
+        channels=Channels(_FLOATS, I64, pointer(spec.dtype), _FLOATS, I64),
+    )
+
+
+def quantize_variant(spec: LinearSpec, gpu: Gpu) -> Variant:
+    return _small_kernel("quantize", ("x", "quantized", "sizes"), spec, gpu)
+
+
+def combine_variant(spec: LinearSpec, gpu: Gpu) -> Variant:
+    return _small_kernel("combine", ("sizes", "out", "schedule", "channels"), spec, gpu)
+
+
+def _small_kernel(name: str, taken: tuple[str, ...], spec: LinearSpec, gpu: Gpu) -> Variant:
+    declared = tuple(each for each in gemm_parameters(spec, gpu) if each[0] in taken)
+    return Variant(f"{KERNELS}.{name}", name, declared, SmallConstants(gpu.has_pdl), strict=True)
+
+
+def _aligned_matrix(dtype: torch.dtype) -> Any:
+    return Matrix(pointer(dtype, 16), stride(16 // dtype.itemsize))

@@ -1,0 +1,82 @@
+"""The kernels' parameters, and the numbers that host and kernels agree on. It imports nothing heavy."""
+
+from typing import Any, NamedTuple
+
+#: The side of a block of weights with one scale, and the columns of x that share one beside it.
+SCALE_BLOCK = 128
+E4M3_MAX = 448.0
+#: A smaller maximum counts as this, so that a group of zeros has a scale, and that scale a reciprocal.
+LEAST_AMAX = 2.0**-117
+MAX_SPLITS = 16
+#: What a program of `quantize` rounds at a time, and of `combine` adds up.
+QUANTIZE_COLUMNS, COMBINE_COLUMNS = 2048, 256
+
+
+class Matrix(NamedTuple):
+    base: Any
+    stride: Any  # of a row
+
+
+class Sizes(NamedTuple):
+    tokens: Any
+    n: Any
+    k: Any
+
+
+class Quantized(NamedTuple):
+    """x in e4m3, in the workspace."""
+
+    codes: Any  # [tokens, k]
+    scales: Any  # [groups, tokens]
+    group_stride: Any  # 0 where a token has one scale
+    static_scale: Any  # optional
+
+
+class BlockScales(NamedTuple):
+    base: Any  # optional
+    row_stride: Any
+    column_stride: Any
+
+
+class Channels(NamedTuple):
+    """What each column of the result is multiplied by and is given, after the sum. All three are optional."""
+
+    scales: Any
+    scales_stride: Any
+    bias: Any
+    wide_bias: Any  # in its place, one of float32
+    bias_stride: Any
+
+
+class Output(NamedTuple):
+    base: Any
+    stride: Any
+    partials: Any  # float32 [splits, tokens, n], in the workspace
+
+
+class Schedule(NamedTuple):
+    """How a product is cut into items of work: see `schedule.work_of`."""
+
+    rows: Any  # of the weight in a tile, up to BLOCK_N
+    token_tiles: Any
+    row_tiles: Any
+    splits: Any
+    split_columns: Any
+    band: Any  # token tiles that pass over the weight together
+    delay: Any
+    flags: Any
+
+
+class GemmConstants(NamedTuple):
+    BLOCK_M: int  # tokens
+    BLOCK_N: int  # rows of the weight
+    BLOCK_K: int
+    FP8_WEIGHTS: bool
+    FP8_INPUTS: bool
+    PDL: bool
+
+
+class SmallConstants(NamedTuple):
+    """Of `quantize` and `combine`."""
+
+    PDL: bool

@@ -1,0 +1,1 @@
+"""The sm90 kernel, in Gluon. Start with `gemm`."""

@@ -1,0 +1,36 @@
+"""The parameters that the Hopper kernel adds to the portable one's."""
+
+from typing import Any, NamedTuple
+
+#: Rows of the first operand in a warpgroup's matrix product.
+MMA_ROWS = 64
+#: The most columns of the result that one TMA store takes.
+STORE_COLUMNS = 128
+#: `Schedule.rows` is a multiple of this fraction of BLOCK_N.
+ROW_FRACTIONS = 8
+
+
+class Maps(NamedTuple):
+    """TMA descriptors. A tile that does not use one is given any."""
+
+    weight: Any
+    x: Any  # or its codes
+    out: Any
+
+
+class HopperConstants(NamedTuple):
+    BLOCK_M: int  # tokens
+    BLOCK_N: int  # rows of the weight
+    BLOCK_K: int  # columns in a step: 128 bytes of the weight
+    FP8_WEIGHTS: bool
+    FP8_INPUTS: bool
+    PDL: bool
+    SWAP_AB: bool  # the weight is the first operand, and so the accumulator holds the result transposed
+    QUANTIZE: bool  # it rounds x itself
+    CONSUMERS: int  # warpgroups, which share the first operand's rows
+    STEPS: int  # in a stage
+    STAGES: int
+    IN_FLIGHT: int  # fp8 products that a consumer has under way, each in registers of its own
+    STORE_STAGES: int  # buffers from which a consumer's results leave by TMA
+    CONSUMER_REGISTERS: int
+    PRODUCER_REGISTERS: int  # of the one that provides x

@@ -1,0 +1,118 @@
+"""A consumer's warpgroup: the products for its share of a tile, in *waves* of 64 rows of the first operand."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
+
+from surefoot.ops.linear.kernels.arguments import BlockScales
+from surefoot.ops.linear.kernels.hopper.arguments import HopperConstants
+from surefoot.ops.linear.kernels.hopper.epilogue import EpilogueArgs, affine_of, new_store_buffers, write_tile
+from surefoot.ops.linear.kernels.hopper.stages import Stages, step_index, step_scales
+from surefoot.ops.linear.kernels.hopper.waves import WAVE, accumulator_layout, first_of_wave, new_accumulators
+from surefoot.ops.linear.kernels.schedule import item_count, work_of
+from surefoot.runtime.kernels.common import is_given
+from surefoot.runtime.kernels.fp8 import widen
+from surefoot.runtime.kernels.pipeline import consumer_release, consumer_wait
+
+
+@gluon.jit
+def consume(
+    stages: Stages, block_scales: BlockScales, to: EpilogueArgs, RANK: gl.constexpr, C: HopperConstants
+) -> None:
+    """It writes only once x has arrived, and so need not itself wait for the kernel before this one."""
+    buffers, n = new_store_buffers(to.out.base.dtype.element_ty, C), gl.to_tensor(0)
+    for item in range(gl.program_id(0), item_count(to.schedule), gl.num_programs(0)):
+        work = work_of(item, to.schedule, to.sizes, C.BLOCK_M)
+        affine, accs = affine_of(work, to, RANK, C), new_accumulators(stages.inputs.dtype, C)
+        for _ in range(work.k_start, work.k_stop, C.STEPS * C.BLOCK_K):
+            consumer_wait(stages.weights, n)
+            if C.FP8_WEIGHTS:
+                accs = _add_scaled_products(accs, stages, n, is_given(block_scales.base), RANK, C)
+            else:
+                accs = _add_products(accs, stages, n, RANK, C)
+            n += 1
+        write_tile(accs, affine, work, buffers, to, RANK, C)
+    if not C.SWAP_AB:
+        tma.store_wait(0)
+
+
+@gluon.jit
+def _add_products(accs: gl.tuple, stages: Stages, n: gl.tensor, RANK: gl.constexpr, C: HopperConstants) -> gl.tuple:
+    """16-bit products add up in the tensor cores."""
+    gl.static_assert(len(accs) == 1)
+    acc = accs[0]
+    for step in gl.static_range(C.STEPS):
+        a, b = _operands(stages, step_index(stages, n, step, C), first_of_wave(RANK, 0, C), C)
+        acc = warpgroup_mma(a, b, acc, is_async=True)
+    acc = warpgroup_mma_wait(0, deps=[acc])
+    consumer_release(stages.weights, n)
+    return (acc,)
+
+
+@gluon.jit
+def _add_scaled_products(
+    accs: gl.tuple, stages: Stages, n: gl.tensor, has_block_scales: gl.tensor, RANK: gl.constexpr, C: HopperConstants
+) -> gl.tuple:
+    """``acc += product * (input scale * block scale)``, for each step and wave.
+
+    Other scales would allow one long sum, but the tensor cores keep only 14 bits of a sum of fp8 products. While one
+    product is added, they work on this consumer's next ones, or on the other consumer's.
+    """
+    WAVES: gl.constexpr = len(accs)
+    PRODUCTS: gl.constexpr = C.STEPS * WAVES
+    unused, started = gl.zeros_like(accs[0]), ()
+    for turn in gl.static_range(PRODUCTS + C.IN_FLIGHT - 1):
+        if turn < PRODUCTS:
+            index = step_index(stages, n, turn // WAVES, C)
+            a, b = _operands(stages, index, first_of_wave(RANK, turn % WAVES, C), C)
+            started = started + (warpgroup_mma(a, b, unused, use_acc=False, is_async=True),)  # noqa: RUF005
+        if turn >= C.IN_FLIGHT - 1:
+            accs = _add_product(accs, started, turn - C.IN_FLIGHT + 1, stages, n, has_block_scales, RANK, C)
+    return accs
+
+
+@gluon.jit
+def _add_product(
+    accs: gl.tuple,
+    started: gl.tuple,
+    TURN: gl.constexpr,
+    stages: Stages,
+    n: gl.tensor,
+    has_block_scales: gl.tensor,
+    RANK: gl.constexpr,
+    C: HopperConstants,
+) -> gl.tuple:
+    """The waves take turns, so the accumulators rotate."""
+    WAVES: gl.constexpr = len(accs)
+    index = step_index(stages, n, TURN // WAVES, C)
+    factors = _factors(stages, index, first_of_wave(RANK, TURN % WAVES, C), has_block_scales, C)
+    product = warpgroup_mma_wait(len(started) - 1 - TURN, deps=[started[TURN]])
+    if TURN == C.STEPS * WAVES - 1:
+        consumer_release(stages.weights, n)
+    return accs[1:] + (gl.fma(product, factors, accs[0]),)  # noqa: RUF005
+
+
+@gluon.jit
+def _operands(stages: Stages, index: gl.tensor, FIRST: gl.constexpr, C: HopperConstants) -> gl.tuple:
+    weights, inputs = stages.weights.data.index(index), stages.inputs.index(index)
+    if C.SWAP_AB:
+        a, b = weights.slice(FIRST, WAVE), inputs
+    else:
+        a, b = inputs.slice(FIRST, WAVE), weights
+    if a.dtype != b.dtype:  # only the first operand can come from registers
+        a = widen(a.load(gl.DotOperandLayout(0, accumulator_layout(b.dtype, C), 2)), b.dtype)
+    return a, b.permute((1, 0))
+
+
+@gluon.jit
+def _factors(
+    stages: Stages, index: gl.tensor, FIRST: gl.constexpr, has_block_scales: gl.tensor, C: HopperConstants
+) -> gl.tensor:
+    """One for each token. A tile lies within one row of blocks, so the weight has one scale for the whole step."""
+    ROW_AXIS: gl.constexpr = 0 if C.SWAP_AB else 1
+    BY_TOKEN: gl.constexpr = gl.SliceLayout(ROW_AXIS, accumulator_layout(stages.inputs.dtype, C))
+    factors = gl.where(has_block_scales, step_scales(stages.block_scales, index, C).load(BY_TOKEN), 1.0)
+    if C.FP8_INPUTS:
+        scales = step_scales(stages.input_scales, index, C)
+        factors = factors * (scales if C.SWAP_AB else scales.slice(FIRST, WAVE)).load(BY_TOKEN)
+    return gl.expand_dims(factors, ROW_AXIS)

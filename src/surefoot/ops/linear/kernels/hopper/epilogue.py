@@ -1,0 +1,134 @@
+"""From a consumer's accumulators to the result, or to the workspace if the item is one split of several."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+
+from surefoot.ops.linear.kernels.arguments import Channels, Output, Schedule, Sizes
+from surefoot.ops.linear.kernels.epilogue import Affine, has_affine, load_affine, partials_at, results_at
+from surefoot.ops.linear.kernels.hopper.arguments import STORE_COLUMNS, HopperConstants
+from surefoot.ops.linear.kernels.hopper.waves import WAVE, first_of_wave
+from surefoot.ops.linear.kernels.schedule import Work
+from surefoot.runtime.kernels.gluon_compat import barrier, tma_store
+from surefoot.runtime.kernels.swizzle import new_matrices
+
+_STORE_COLUMNS = gl.constexpr(STORE_COLUMNS)
+_SPREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+
+
+class EpilogueArgs(NamedTuple):
+    out: Output
+    descriptor: tma.tensor_descriptor  # of the same
+    channels: Channels
+    sizes: Sizes
+    schedule: Schedule
+
+
+@gluon.jit
+def new_store_buffers(dtype: gl.constexpr, C: HopperConstants) -> gl.shared_memory_descriptor | tuple[()]:
+    COLUMNS: gl.constexpr = C.BLOCK_N if C.BLOCK_N < _STORE_COLUMNS else _STORE_COLUMNS
+    return () if C.SWAP_AB else new_matrices(dtype, C.STORE_STAGES, WAVE, COLUMNS)
+
+
+@gluon.jit
+def affine_of(work: Work, to: EpilogueArgs, RANK: gl.constexpr, C: HopperConstants) -> Affine:
+    """Loaded before the products, which hide the wait, and spread so as to take few registers meanwhile."""
+    if C.SWAP_AB:
+        BY_ROW: gl.constexpr = gl.SliceLayout(1, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 8, 16]))
+        rows = work.row + first_of_wave(RANK, 0, C) + gl.arange(0, WAVE, BY_ROW)
+    else:
+        rows = work.row + gl.arange(0, C.BLOCK_N, _SPREAD)
+    return load_affine(to.channels, rows, to.sizes.n)
+
+
+@gluon.jit
+def write_tile(
+    accs: gl.tuple,
+    affine: Affine,
+    work: Work,
+    buffers: gl.shared_memory_descriptor | tuple[()],
+    to: EpilogueArgs,
+    RANK: gl.constexpr,
+    C: HopperConstants,
+) -> None:
+    if C.SWAP_AB:
+        gl.static_assert(len(accs) == 1)
+        _write_transposed(accs[0], affine, work, to, RANK, C)
+    else:
+        _write_by_tma(accs, affine, work, buffers, to, RANK, C)
+
+
+@gluon.jit
+def _write_transposed(
+    acc: gl.tensor, affine: Affine, work: Work, to: EpilogueArgs, RANK: gl.constexpr, C: HopperConstants
+) -> None:
+    """The accumulator's rows are the result's columns."""
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, acc.type.layout)
+    out = to.out
+    if to.schedule.splits > 1:
+        tokens, rows, valid = _places(acc.type.layout, work, to, RANK, C)
+        gl.store(partials_at(out, to.sizes, work.split, tokens, rows), acc, valid)
+    else:
+        scale, bias = gl.convert_layout(affine.scale, BY_ROW), gl.convert_layout(affine.bias, BY_ROW)
+        results = gl.fma(acc, scale[:, None], bias[:, None]).to(out.base.dtype.element_ty)
+        if C.BLOCK_M > 16 and (out.base.to(gl.int64) | (out.stride | to.sizes.n) * 2) % 16 == 0:
+            _store_vectors(results, work, to, RANK, C)
+        else:
+            tokens, rows, valid = _places(acc.type.layout, work, to, RANK, C)
+            gl.store(results_at(out, tokens, rows), results, valid)
+
+
+@gluon.jit
+def _store_vectors(results: gl.tensor, work: Work, to: EpilogueArgs, RANK: gl.constexpr, C: HopperConstants) -> None:
+    """Through shared memory, so that each thread stores 16 bytes at a time. The result's rows must be aligned."""
+    LAYOUT: gl.constexpr = gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1])
+    tokens, rows, valid = _places(LAYOUT, work, to, RANK, C)
+    targets = gl.max_contiguous(gl.multiple_of(results_at(to.out, tokens, rows), [16, 1]), [8, 1])
+    gl.store(targets, gl.convert_layout(results, LAYOUT), gl.max_constancy(valid, [8, 1]))
+
+
+@gluon.jit
+def _places(LAYOUT: gl.constexpr, work: Work, to: EpilogueArgs, RANK: gl.constexpr, C: HopperConstants) -> gl.tuple:
+    """Of a transposed wave's elements: their tokens, their rows of the weight, and whether they are the tile's."""
+    tokens = work.token + gl.arange(0, C.BLOCK_M, gl.SliceLayout(0, LAYOUT))[None, :]
+    rows = work.row + first_of_wave(RANK, 0, C) + gl.arange(0, WAVE, gl.SliceLayout(1, LAYOUT))[:, None]
+    return tokens, rows, (tokens < to.sizes.tokens) & (rows < gl.minimum(work.row + to.schedule.rows, to.sizes.n))
+
+
+@gluon.jit
+def _write_by_tma(
+    accs: gl.tuple,
+    affine: Affine,
+    work: Work,
+    buffers: gl.shared_memory_descriptor,
+    to: EpilogueArgs,
+    RANK: gl.constexpr,
+    C: HopperConstants,
+) -> None:
+    """TMA writes nothing outside the result, and the next tile's products begin while it works."""
+    if has_affine(to.channels):
+        BY_ROW: gl.constexpr = gl.SliceLayout(0, accs[0].type.layout)
+        scale, bias = gl.convert_layout(affine.scale, BY_ROW)[None, :], gl.convert_layout(affine.bias, BY_ROW)[None, :]
+        accs = [gl.fma(acc, scale, bias) for acc in accs]
+    for wave in gl.static_range(len(accs)):
+        pieces = _in_pieces(accs[wave].to(buffers.dtype))
+        for piece in gl.static_range(len(pieces)):
+            buffer = buffers.index((wave * len(pieces) + piece) % C.STORE_STAGES)
+            tma.store_wait(C.STORE_STAGES - 1)
+            barrier()
+            buffer.store(pieces[piece])
+            fence_async_shared()
+            barrier()
+            place = [work.token + first_of_wave(RANK, wave, C), work.row + piece * _STORE_COLUMNS]
+            tma_store(to.descriptor, place, buffer)
+
+
+@gluon.jit
+def _in_pieces(results: gl.tensor) -> gl.tuple:
+    """Left and right halves, if it is too wide for one store. No element leaves its thread."""
+    if results.shape[1] > _STORE_COLUMNS:
+        return results.reshape([WAVE, 2, _STORE_COLUMNS]).permute((0, 2, 1)).split()
+    else:
+        return (results,)

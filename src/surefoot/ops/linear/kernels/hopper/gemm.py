@@ -1,0 +1,69 @@
+"""The Hopper product: persistent programs whose warps each keep to one job.
+
+    weights' loader   1 warp         streams the weight and its block scales, from before the last kernel has ended
+    x's loader        1 warp         streams x, or its codes and scales
+    or quantiser      4 warps        rounds x to e4m3 on its way in
+    consumers         4 warps each   products, scales and results
+
+For few tokens the weight is the first operand, whose 64 rows a WGMMA must have, and a program is small enough to share
+its SM with the next layer's. Memory then stays busy from one layer into the next. For many tokens x is the first.
+
+Either way, an element of the result is the same sums in the same order, unless k is split.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+
+from surefoot.ops.linear.kernels.arguments import BlockScales, Channels, Matrix, Output, Quantized, Schedule, Sizes
+from surefoot.ops.linear.kernels.hopper.arguments import HopperConstants, Maps
+from surefoot.ops.linear.kernels.hopper.consumer import consume
+from surefoot.ops.linear.kernels.hopper.epilogue import EpilogueArgs
+from surefoot.ops.linear.kernels.hopper.loaders import load_inputs, load_weights
+from surefoot.ops.linear.kernels.hopper.quantizer import quantize_inputs
+from surefoot.ops.linear.kernels.hopper.stages import Stages, new_stages
+from surefoot.runtime.kernels.pipeline import new_barriers
+
+
+@gluon.jit
+def gemm(
+    x: Matrix,
+    quantized: Quantized,
+    sizes: Sizes,
+    out: Output,
+    schedule: Schedule,
+    weight: Matrix,
+    block_scales: BlockScales,
+    channels: Channels,
+    maps: Maps,
+    C: HopperConstants,
+) -> None:
+    """Computes and writes what the portable `gemm` does. Grid: the persistent programs, which take items in turn."""
+    stages = new_stages(maps.weight.dtype, maps.x.dtype, C)
+    warm = () if C.QUANTIZE else new_barriers(1, 1).index(0)
+    fence_async_shared()
+    arguments = (x, quantized, sizes, out, schedule, block_scales, channels, maps, warm)
+    gl.warp_specialize(
+        [(_run_role, (role, stages, arguments, C)) for role in (0, 1, 2, 3)[: C.CONSUMERS + 2]],
+        _by_role(C.CONSUMERS, 4, 4 if C.QUANTIZE else 1, 1),
+        _by_role(C.CONSUMERS, C.CONSUMER_REGISTERS, C.PRODUCER_REGISTERS, 24 if C.QUANTIZE else C.PRODUCER_REGISTERS),
+    )
+
+
+@gluon.jit
+def _run_role(ROLE: gl.constexpr, stages: Stages, arguments: gl.tuple, C: HopperConstants) -> None:
+    x, quantized, sizes, out, schedule, block_scales, channels, maps, warm = arguments
+    if ROLE < C.CONSUMERS:
+        consume(stages, block_scales, EpilogueArgs(out, maps.out, channels, sizes, schedule), ROLE, C)
+    elif ROLE > C.CONSUMERS:
+        load_weights(stages, maps.weight, block_scales, sizes, schedule, C)
+    elif C.QUANTIZE:
+        quantize_inputs(stages, x, quantized, sizes, schedule, C)
+    else:
+        load_inputs(stages, maps.x, warm, quantized, sizes, schedule, C)
+
+
+@gluon.constexpr_function
+def _by_role(consumers: int, consumer: int, inputs: int, weights: int) -> list[int]:
+    """Gluon takes no entry for the first role, which runs on the warps that were launched."""
+    return [consumer] * (consumers - 1) + [inputs, weights]

@@ -1,0 +1,120 @@
+"""The two loaders' warps. Tiles come by TMA, which reads zeros outside a matrix, and scales by `cp.async`."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+
+from surefoot.ops.linear.kernels.arguments import BlockScales, Quantized, Schedule, Sizes
+from surefoot.ops.linear.kernels.hopper.arguments import ROW_FRACTIONS, HopperConstants
+from surefoot.ops.linear.kernels.hopper.stages import Stages, step_index
+from surefoot.ops.linear.kernels.quantize import GROUP
+from surefoot.ops.linear.kernels.schedule import item_count, work_of
+from surefoot.runtime.kernels.common import is_given
+from surefoot.runtime.kernels.gluon_compat import async_load, barrier, tma_load
+from surefoot.runtime.kernels.pdl import pdl_launch_dependents, pdl_wait
+from surefoot.runtime.kernels.pipeline import producer_acquire, stage_of
+
+_ROW_FRACTIONS = gl.constexpr(ROW_FRACTIONS)
+_STEP_BYTES = gl.constexpr(128)  # of a row of the weight
+
+
+@gluon.jit
+def load_weights(
+    stages: Stages,
+    descriptor: tma.tensor_descriptor,
+    block_scales: BlockScales,
+    sizes: Sizes,
+    schedule: Schedule,
+    C: HopperConstants,
+) -> None:
+    """It does not wait for the kernel before this one, so the pipeline is full of weights when x arrives."""
+    n = gl.to_tensor(0)
+    if schedule.flags & 2:
+        pdl_wait(C.PDL)
+    for item in range(gl.program_id(0), item_count(schedule), gl.num_programs(0)):
+        work = work_of(item, schedule, sizes, C.BLOCK_M)
+        for first in range(work.k_start, work.k_stop, C.STEPS * C.BLOCK_K):
+            full = producer_acquire(stages.weights, n)
+            if C.FP8_WEIGHTS and is_given(block_scales.base):
+                blocks = first // GROUP + gl.arange(0, C.STEPS, gl.BlockedLayout([1], [32], [1], [0]))
+                row = block_scales.base + work.row // GROUP * block_scales.row_stride
+                target = stages.block_scales.index(stage_of(stages.weights, n))
+                _copy_scales(target, row + blocks * block_scales.column_stride, blocks * GROUP < sizes.k, full)
+            _expect_rows(full, schedule.rows, C)
+            for step in gl.static_range(C.STEPS):
+                target = stages.weights.data.index(step_index(stages, n, step, C))
+                tma_load(descriptor, [work.row, first + step * C.BLOCK_K], full, target)
+            n += 1
+
+
+@gluon.jit
+def load_inputs(
+    stages: Stages,
+    descriptor: tma.tensor_descriptor,
+    warm: gl.shared_memory_descriptor,
+    quantized: Quantized,
+    sizes: Sizes,
+    schedule: Schedule,
+    C: HopperConstants,
+) -> None:
+    STEP_BYTES: gl.constexpr = C.BLOCK_M * C.BLOCK_K * stages.inputs.dtype.primitive_bitwidth // 8
+    SCALES: gl.constexpr = C.STEPS * C.BLOCK_M
+    places = gl.arange(0, SCALES, gl.BlockedLayout([4 if SCALES > 64 else 1], [32], [1], [0]))
+    if schedule.flags & 1:
+        # A tile of zeros from outside x, for the sake of fetching the descriptor while there is nothing else to do.
+        mbarrier.expect(warm, STEP_BYTES)
+        tma_load(descriptor, [sizes.tokens, 0], warm, stages.inputs.index(0))
+        mbarrier.wait(warm, 0)
+    n, item = gl.to_tensor(0), gl.program_id(0)
+    work = work_of(item, schedule, sizes, C.BLOCK_M)
+    wait_for_inputs(schedule, C)
+    while item < item_count(schedule):
+        for first in range(work.k_start, work.k_stop, C.STEPS * C.BLOCK_K):
+            full = producer_acquire(stages.weights, n)
+            if C.FP8_INPUTS:
+                groups, tokens = first // GROUP + places // C.BLOCK_M, work.token + places % C.BLOCK_M
+                scales = quantized.scales + groups * quantized.group_stride + tokens
+                _copy_scales(
+                    stages.input_scales.index(stage_of(stages.weights, n)), scales, groups * GROUP < sizes.k, full
+                )
+            mbarrier.expect(full, C.STEPS * STEP_BYTES)
+            for step in gl.static_range(C.STEPS):
+                target = stages.inputs.index(step_index(stages, n, step, C))
+                tma_load(descriptor, [work.token, first + step * C.BLOCK_K], full, target)
+            n += 1
+        item += gl.num_programs(0)
+        work = work_of(item, schedule, sizes, C.BLOCK_M)
+    admit_next_kernel(stages, n, schedule, C)
+
+
+@gluon.jit
+def wait_for_inputs(schedule: Schedule, C: HopperConstants) -> None:
+    pdl_wait(C.PDL)
+    if schedule.delay < 0:
+        pdl_launch_dependents(C.PDL)
+
+
+@gluon.jit
+def admit_next_kernel(stages: Stages, n: gl.tensor, schedule: Schedule, C: HopperConstants) -> None:
+    """Once this many more stages have been consumed, so that its first weights follow our last."""
+    for later in range(n, n + gl.minimum(schedule.delay, C.STAGES)):
+        producer_acquire(stages.weights, later)
+    pdl_launch_dependents(C.PDL)
+
+
+@gluon.jit
+def _copy_scales(
+    target: gl.shared_memory_descriptor, scales: gl.tensor, valid: gl.tensor, full: gl.shared_memory_descriptor
+) -> None:
+    """The stage is not full until they have arrived. Those past the last column are 0."""
+    async_load(target, scales, valid)
+    async_copy.mbarrier_arrive(full)
+    barrier()
+
+
+@gluon.jit
+def _expect_rows(full: gl.shared_memory_descriptor, rows: gl.tensor, C: HopperConstants) -> None:
+    """Gluon takes the count of bytes only as a constant, so there is a predicated instruction for each height."""
+    UNIT: gl.constexpr = C.BLOCK_N // _ROW_FRACTIONS if C.SWAP_AB else C.BLOCK_N
+    for ROWS in gl.static_range(UNIT, C.BLOCK_N + 1, UNIT):
+        mbarrier.expect(full, C.STEPS * ROWS * _STEP_BYTES, pred=rows == ROWS)

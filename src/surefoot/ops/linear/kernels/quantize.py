@@ -1,0 +1,77 @@
+"""Rounds x to e4m3: ``code = round(x * (1 / scale))``, with ``scale = max |x| / 448`` unless a static one is given."""
+
+import triton
+import triton.language as tl
+
+from surefoot.ops.linear.kernels import arguments
+from surefoot.ops.linear.kernels.arguments import Matrix, Quantized, Sizes, SmallConstants
+from surefoot.runtime.kernels.common import is_given, load_or
+from surefoot.runtime.kernels.fp8 import to_stored
+from surefoot.runtime.kernels.pdl import pdl_launch_dependents, pdl_wait
+
+GROUP = tl.constexpr(arguments.SCALE_BLOCK)
+_E4M3_MAX, _LEAST_AMAX = tl.constexpr(arguments.E4M3_MAX), tl.constexpr(arguments.LEAST_AMAX)
+_COLUMNS = tl.constexpr(arguments.QUANTIZE_COLUMNS)
+_SCANNED = tl.constexpr(8192)  # columns at a time, in the search for a token's maximum
+
+
+@triton.jit
+def quantize(x: Matrix, quantized: Quantized, sizes: Sizes, C: SmallConstants) -> None:
+    """Writes the codes and the scales. Grid: (tokens, programs that take turns along a token's columns)."""
+    pdl_launch_dependents(C.PDL)  # the product fetches its first weights meanwhile
+    token = tl.program_id(0)
+    row, codes = x.base + token * x.stride, quantized.codes + token.to(tl.int64) * sizes.k
+    pdl_wait(C.PDL)
+    token_scale = load_or(quantized.static_scale, 0, 1.0)
+    if scales_by_token(quantized):
+        token_scale = scale_for(_amax_of_row(row, sizes.k))
+    if not scales_by_group(quantized):
+        tl.store(quantized.scales + token, token_scale, tl.program_id(1) == 0)
+
+    for first in range(tl.program_id(1) * _COLUMNS, sizes.k, tl.num_programs(1) * _COLUMNS):
+        groups = first // GROUP + tl.arange(0, _COLUMNS // GROUP)
+        columns = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+        values = tl.load(row + columns, columns < sizes.k, 0.0)
+        scales = tl.zeros(groups.shape, tl.float32) + token_scale
+        if scales_by_group(quantized):
+            scales = scale_for(amax_of(values, 1))
+            tl.store(quantized.scales + groups * quantized.group_stride + token, scales, groups * GROUP < sizes.k)
+        tl.store(codes + columns, codes_of(values, scales, codes.dtype.element_ty), columns < sizes.k)
+
+
+@triton.jit
+def scales_by_group(quantized: Quantized) -> tl.tensor:
+    return quantized.group_stride != 0
+
+
+@triton.jit
+def scales_by_token(quantized: Quantized) -> tl.tensor:
+    return (quantized.group_stride == 0) & ~is_given(quantized.static_scale)
+
+
+@triton.jit
+def amax_of(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    return tl.max(tl.abs(values.to(tl.float32)), AXIS)
+
+
+@triton.jit
+def scale_for(amax: tl.tensor) -> tl.tensor:
+    return tl.div_rn(tl.maximum(amax, _LEAST_AMAX), _E4M3_MAX)
+
+
+@triton.jit
+def codes_of(values: tl.tensor, scales: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """With a scale for each row. What is out of range saturates, and NaN stays."""
+    scaled = values.to(tl.float32) * tl.div_rn(1.0, scales)[:, None]
+    if dtype == tl.uint8:  # the GPU's own conversion saturates
+        scaled = tl.where(tl.abs(scaled) > _E4M3_MAX, tl.where(scaled > 0, _E4M3_MAX, -_E4M3_MAX), scaled)
+    return to_stored(scaled, dtype)
+
+
+@triton.jit
+def _amax_of_row(row: tl.tensor, k: tl.tensor) -> tl.tensor:
+    amax = tl.zeros([], tl.float32)
+    for first in range(0, k, _SCANNED):
+        columns = first + tl.arange(0, _SCANNED)
+        amax = tl.maximum(amax, amax_of(tl.load(row + columns, columns < k, 0.0), 0))
+    return amax

@@ -1,0 +1,43 @@
+"""What a linear layer is like."""
+
+from dataclasses import dataclass
+
+import torch
+
+from surefoot import checks
+from surefoot.errors import InputError
+
+E4M3 = torch.float8_e4m3fn
+MAX_SIZE = 1 << 24
+K_MULTIPLE = 16  # so that every row of e4m3 is aligned for TMA
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinearSpec:
+    """With the GPU, its types and ``fp8_inputs`` decide the kernels. The other fields only choose among those."""
+
+    n: int
+    k: int
+    dtype: torch.dtype = torch.bfloat16  # of x and of the result
+    weight_dtype: torch.dtype = torch.bfloat16
+    block_scales: bool = False
+    fp8_inputs: bool = False
+    batch_invariant: bool = False
+
+    def __post_init__(self) -> None:
+        checks.integer_field(self, "n", 1, MAX_SIZE)
+        checks.integer_field(self, "k", 1, MAX_SIZE)
+        if self.k % K_MULTIPLE:
+            raise InputError(
+                f"k is {self.k}; it must be a multiple of {K_MULTIPLE}. Pad the weight and x with zeros."
+            )
+        checks.dtype("dtype", self.dtype, checks.FLOATS)
+        checks.dtype("weight_dtype", self.weight_dtype, (*checks.FLOATS, E4M3))
+        for name in ("block_scales", "fp8_inputs", "batch_invariant"):
+            object.__setattr__(self, name, checks.switch(name, getattr(self, name)))
+        if not self.is_fp8 and (self.block_scales or self.fp8_inputs):
+            raise InputError("block_scales and fp8_inputs are only for a weight_dtype of float8_e4m3fn.")
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.weight_dtype == E4M3

@@ -1,0 +1,25 @@
+"""A workspace: memory that an operator is lent or takes for itself, and whose contents it never assumes."""
+
+import torch
+
+from surefoot import checks
+from surefoot.errors import InputError, WorkspaceError
+
+ALIGNMENT = 16
+
+
+def take_workspace(given: torch.Tensor | None, size: int, device: torch.device, need: str) -> torch.Tensor:
+    """The caller's, checked, or a new one. ``need`` completes the message that the caller's is too small."""
+    if given is None:
+        with torch.inference_mode(False):  # or a compiled call outside that mode could not write to it
+            return torch.empty(size, dtype=torch.uint8, device=device)
+    try:
+        checks.tensor("workspace", given, ("bytes",), (torch.uint8,), device)
+        checks.unit_stride("workspace", given)
+    except InputError as error:
+        raise WorkspaceError(*error.args) from None
+    if given.numel() < size:
+        raise WorkspaceError(f"workspace has {given.numel()} bytes, and {need}")
+    if given.data_ptr() % ALIGNMENT:
+        raise WorkspaceError(f"workspace starts at {given.data_ptr():#x}; it must be aligned to {ALIGNMENT} bytes.")
+    return given
