@@ -28,9 +28,7 @@ class LinearSpec:
         checks.integer_field(self, "n", 1, MAX_SIZE)
         checks.integer_field(self, "k", 1, MAX_SIZE)
         if self.k % K_MULTIPLE:
-            raise InputError(
-                f"k is {self.k}; it must be a multiple of {K_MULTIPLE}. Pad the weight and x with zeros."
-            )
+            raise InputError(f"k is {self.k}; it must be a multiple of {K_MULTIPLE}. Pad the weight and x with zeros.")
         checks.dtype("dtype", self.dtype, checks.FLOATS)
         checks.dtype("weight_dtype", self.weight_dtype, (*checks.FLOATS, E4M3))
         for name in ("block_scales", "fp8_inputs", "batch_invariant"):

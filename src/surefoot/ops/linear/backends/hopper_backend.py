@@ -59,6 +59,8 @@ class HopperBackend(KernelBackend):
             SWAP_AB=tile.swap_ab,
             QUANTIZE=tile.quantizes,
             CONSUMERS=tile.consumers,
+            WAVES=tile.waves,
+            MMA_COLUMNS=tile.block_m if tile.swap_ab else tile.block_n,
             STEPS=tile.steps,
             STAGES=tile.stages,
             IN_FLIGHT=tile.in_flight,

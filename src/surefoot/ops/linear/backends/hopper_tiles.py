@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from surefoot.devices import Gpu
 from surefoot.ops.linear.backends.plans import Plan
+from surefoot.ops.linear.kernels.hopper.arguments import MMA_ROWS
 from surefoot.ops.linear.spec import LinearSpec
 from surefoot.runtime.variant import round_up
 
@@ -22,6 +23,10 @@ class HopperTile(NamedTuple):
     @property
     def swap_ab(self) -> bool:
         return not self.store_stages
+
+    @property
+    def waves(self) -> int:
+        return (self.block_n if self.swap_ab else self.block_m) // MMA_ROWS // self.consumers
 
     @property
     def producer_registers(self) -> int:

@@ -28,6 +28,8 @@ class HopperConstants(NamedTuple):
     SWAP_AB: bool  # the weight is the first operand, and so the accumulator holds the result transposed
     QUANTIZE: bool  # it rounds x itself
     CONSUMERS: int  # warpgroups, which share the first operand's rows
+    WAVES: int  # of each
+    MMA_COLUMNS: int  # the second operand's rows
     STEPS: int  # in a stage
     STAGES: int
     IN_FLIGHT: int  # fp8 products that a consumer has under way, each in registers of its own

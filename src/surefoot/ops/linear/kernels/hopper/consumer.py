@@ -8,7 +8,7 @@ from surefoot.ops.linear.kernels.arguments import BlockScales
 from surefoot.ops.linear.kernels.hopper.arguments import HopperConstants
 from surefoot.ops.linear.kernels.hopper.epilogue import EpilogueArgs, affine_of, new_store_buffers, write_tile
 from surefoot.ops.linear.kernels.hopper.stages import Stages, step_index, step_scales
-from surefoot.ops.linear.kernels.hopper.waves import WAVE, accumulator_layout, first_of_wave, new_accumulators
+from surefoot.ops.linear.kernels.hopper.waves import WAVE, first_of_wave, mma_layout, new_accumulators
 from surefoot.ops.linear.kernels.schedule import item_count, work_of
 from surefoot.runtime.kernels.common import is_given
 from surefoot.runtime.kernels.fp8 import widen
@@ -42,7 +42,7 @@ def _add_products(accs: gl.tuple, stages: Stages, n: gl.tensor, RANK: gl.constex
     gl.static_assert(len(accs) == 1)
     acc = accs[0]
     for step in gl.static_range(C.STEPS):
-        a, b = _operands(stages, step_index(stages, n, step, C), first_of_wave(RANK, 0, C), C)
+        a, b = _operands(stages, step_index(stages, n, step, C), first_of_wave(RANK, C.WAVES, 0), C)
         acc = warpgroup_mma(a, b, acc, is_async=True)
     acc = warpgroup_mma_wait(0, deps=[acc])
     consumer_release(stages.weights, n)
@@ -58,13 +58,12 @@ def _add_scaled_products(
     Other scales would allow one long sum, but the tensor cores keep only 14 bits of a sum of fp8 products. While one
     product is added, they work on this consumer's next ones, or on the other consumer's.
     """
-    WAVES: gl.constexpr = len(accs)
-    PRODUCTS: gl.constexpr = C.STEPS * WAVES
+    PRODUCTS: gl.constexpr = C.STEPS * C.WAVES
     unused, started = gl.zeros_like(accs[0]), ()
     for turn in gl.static_range(PRODUCTS + C.IN_FLIGHT - 1):
         if turn < PRODUCTS:
-            index = step_index(stages, n, turn // WAVES, C)
-            a, b = _operands(stages, index, first_of_wave(RANK, turn % WAVES, C), C)
+            index = step_index(stages, n, turn // C.WAVES, C)
+            a, b = _operands(stages, index, first_of_wave(RANK, C.WAVES, turn), C)
             started = started + (warpgroup_mma(a, b, unused, use_acc=False, is_async=True),)  # noqa: RUF005
         if turn >= C.IN_FLIGHT - 1:
             accs = _add_product(accs, started, turn - C.IN_FLIGHT + 1, stages, n, has_block_scales, RANK, C)
@@ -83,11 +82,10 @@ def _add_product(
     C: HopperConstants,
 ) -> gl.tuple:
     """The waves take turns, so the accumulators rotate."""
-    WAVES: gl.constexpr = len(accs)
-    index = step_index(stages, n, TURN // WAVES, C)
-    factors = _factors(stages, index, first_of_wave(RANK, TURN % WAVES, C), has_block_scales, C)
+    index = step_index(stages, n, TURN // C.WAVES, C)
+    factors = _factors(stages, index, first_of_wave(RANK, C.WAVES, TURN), has_block_scales, C)
     product = warpgroup_mma_wait(len(started) - 1 - TURN, deps=[started[TURN]])
-    if TURN == C.STEPS * WAVES - 1:
+    if TURN == C.STEPS * C.WAVES - 1:
         consumer_release(stages.weights, n)
     return accs[1:] + (gl.fma(product, factors, accs[0]),)  # noqa: RUF005
 
@@ -100,7 +98,7 @@ def _operands(stages: Stages, index: gl.tensor, FIRST: gl.constexpr, C: HopperCo
     else:
         a, b = inputs.slice(FIRST, WAVE), weights
     if a.dtype != b.dtype:  # only the first operand can come from registers
-        a = widen(a.load(gl.DotOperandLayout(0, accumulator_layout(b.dtype, C), 2)), b.dtype)
+        a = widen(a.load(gl.DotOperandLayout(0, mma_layout(C.MMA_COLUMNS, b.dtype), 2)), b.dtype)
     return a, b.permute((1, 0))
 
 
@@ -110,7 +108,7 @@ def _factors(
 ) -> gl.tensor:
     """One for each token. A tile lies within one row of blocks, so the weight has one scale for the whole step."""
     ROW_AXIS: gl.constexpr = 0 if C.SWAP_AB else 1
-    BY_TOKEN: gl.constexpr = gl.SliceLayout(ROW_AXIS, accumulator_layout(stages.inputs.dtype, C))
+    BY_TOKEN: gl.constexpr = gl.SliceLayout(ROW_AXIS, mma_layout(C.MMA_COLUMNS, stages.inputs.dtype))
     factors = gl.where(has_block_scales, step_scales(stages.block_scales, index, C).load(BY_TOKEN), 1.0)
     if C.FP8_INPUTS:
         scales = step_scales(stages.input_scales, index, C)

@@ -27,7 +27,8 @@ class EpilogueArgs(NamedTuple):
 
 
 @gluon.jit
-def new_store_buffers(dtype: gl.constexpr, C: HopperConstants) -> gl.shared_memory_descriptor | tuple[()]:
+def new_store_buffers(dtype: gl.constexpr, C: HopperConstants) -> gl.shared_memory_descriptor:
+    """There are none where the weight is the first operand."""
     COLUMNS: gl.constexpr = C.BLOCK_N if C.BLOCK_N < _STORE_COLUMNS else _STORE_COLUMNS
     return () if C.SWAP_AB else new_matrices(dtype, C.STORE_STAGES, WAVE, COLUMNS)
 
@@ -37,7 +38,7 @@ def affine_of(work: Work, to: EpilogueArgs, RANK: gl.constexpr, C: HopperConstan
     """Loaded before the products, which hide the wait, and spread so as to take few registers meanwhile."""
     if C.SWAP_AB:
         BY_ROW: gl.constexpr = gl.SliceLayout(1, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 8, 16]))
-        rows = work.row + first_of_wave(RANK, 0, C) + gl.arange(0, WAVE, BY_ROW)
+        rows = work.row + first_of_wave(RANK, C.WAVES, 0) + gl.arange(0, WAVE, BY_ROW)
     else:
         rows = work.row + gl.arange(0, C.BLOCK_N, _SPREAD)
     return load_affine(to.channels, rows, to.sizes.n)
@@ -48,7 +49,7 @@ def write_tile(
     accs: gl.tuple,
     affine: Affine,
     work: Work,
-    buffers: gl.shared_memory_descriptor | tuple[()],
+    buffers: gl.shared_memory_descriptor,
     to: EpilogueArgs,
     RANK: gl.constexpr,
     C: HopperConstants,
@@ -65,10 +66,11 @@ def _write_transposed(
     acc: gl.tensor, affine: Affine, work: Work, to: EpilogueArgs, RANK: gl.constexpr, C: HopperConstants
 ) -> None:
     """The accumulator's rows are the result's columns."""
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, acc.type.layout)
+    MMA: gl.constexpr = acc.type.layout
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, MMA)
     out = to.out
     if to.schedule.splits > 1:
-        tokens, rows, valid = _places(acc.type.layout, work, to, RANK, C)
+        tokens, rows, valid = _places(MMA, work, to, RANK, C)
         gl.store(partials_at(out, to.sizes, work.split, tokens, rows), acc, valid)
     else:
         scale, bias = gl.convert_layout(affine.scale, BY_ROW), gl.convert_layout(affine.bias, BY_ROW)
@@ -76,7 +78,7 @@ def _write_transposed(
         if C.BLOCK_M > 16 and (out.base.to(gl.int64) | (out.stride | to.sizes.n) * 2) % 16 == 0:
             _store_vectors(results, work, to, RANK, C)
         else:
-            tokens, rows, valid = _places(acc.type.layout, work, to, RANK, C)
+            tokens, rows, valid = _places(MMA, work, to, RANK, C)
             gl.store(results_at(out, tokens, rows), results, valid)
 
 
@@ -93,7 +95,7 @@ def _store_vectors(results: gl.tensor, work: Work, to: EpilogueArgs, RANK: gl.co
 def _places(LAYOUT: gl.constexpr, work: Work, to: EpilogueArgs, RANK: gl.constexpr, C: HopperConstants) -> gl.tuple:
     """Of a transposed wave's elements: their tokens, their rows of the weight, and whether they are the tile's."""
     tokens = work.token + gl.arange(0, C.BLOCK_M, gl.SliceLayout(0, LAYOUT))[None, :]
-    rows = work.row + first_of_wave(RANK, 0, C) + gl.arange(0, WAVE, gl.SliceLayout(1, LAYOUT))[:, None]
+    rows = work.row + first_of_wave(RANK, C.WAVES, 0) + gl.arange(0, WAVE, gl.SliceLayout(1, LAYOUT))[:, None]
     return tokens, rows, (tokens < to.sizes.tokens) & (rows < gl.minimum(work.row + to.schedule.rows, to.sizes.n))
 
 
@@ -121,7 +123,7 @@ def _write_by_tma(
             buffer.store(pieces[piece])
             fence_async_shared()
             barrier()
-            place = [work.token + first_of_wave(RANK, wave, C), work.row + piece * _STORE_COLUMNS]
+            place = [work.token + first_of_wave(RANK, C.WAVES, wave), work.row + piece * _STORE_COLUMNS]
             tma_store(to.descriptor, place, buffer)
 
 

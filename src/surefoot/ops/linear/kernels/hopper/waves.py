@@ -9,29 +9,17 @@ WAVE = gl.constexpr(MMA_ROWS)
 
 
 @gluon.constexpr_function
-def _mma_layout(columns: int, dtype: gl.dtype) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // dtype.primitive_bitwidth])
+def mma_layout(columns: int, operands: gl.dtype) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // operands.primitive_bitwidth])
 
 
-@gluon.jit
-def accumulator_layout(dtype: gl.constexpr, C: HopperConstants) -> gl.constexpr:
-    """For products of operands of this type."""
-    return _mma_layout(C.BLOCK_M if C.SWAP_AB else C.BLOCK_N, dtype)
-
-
-@gluon.jit
-def wave_count(C: HopperConstants) -> gl.constexpr:
-    """Of each consumer."""
-    return (C.BLOCK_N if C.SWAP_AB else C.BLOCK_M) // WAVE // C.CONSUMERS
-
-
-@gluon.jit
-def first_of_wave(RANK: gl.constexpr, wave: gl.constexpr, C: HopperConstants) -> gl.constexpr:
+@gluon.constexpr_function
+def first_of_wave(rank: int, waves: int, wave: int) -> int:
     """Its first row of the first operand's tile."""
-    return (RANK * wave_count(C) + wave) * WAVE
+    return (rank * waves + wave % waves) * MMA_ROWS
 
 
 @gluon.jit
-def new_accumulators(dtype: gl.constexpr, C: HopperConstants) -> gl.tuple:
-    zeros = gl.zeros([WAVE, C.BLOCK_M if C.SWAP_AB else C.BLOCK_N], gl.float32, accumulator_layout(dtype, C))
-    return (zeros, zeros) if wave_count(C) == 2 else (zeros,)
+def new_accumulators(operands: gl.constexpr, C: HopperConstants) -> gl.tuple:
+    zeros = gl.zeros([WAVE, C.MMA_COLUMNS], gl.float32, mma_layout(C.MMA_COLUMNS, operands))
+    return (zeros, zeros) if C.WAVES == 2 else (zeros,)
