@@ -8,12 +8,12 @@ import torch
 
 from surefoot.devices import GPUS
 from surefoot.ops import operators
-from surefoot.ops.model import AttentionLayer, Model
+from surefoot.ops.model import AttentionLayer, LinearLayer, Model
 from surefoot.runtime import finder
 from surefoot.runtime.compiler import spilled_bytes
 from tests.runtime.targets import SLOW_TARGETS, TARGETS, compiled_shared_bytes
 
-QWEN = Model("qwen3", {AttentionLayer(32, 8, 128): 36}, 151_936)
+QWEN = Model("qwen3", {AttentionLayer(32, 8, 128): 36}, 151_936, linear={LinearLayer(4096, 4096): 36})
 # Between them, they have every default tile that the standard cases run on.
 POPULAR = {
     "qwen3": QWEN,

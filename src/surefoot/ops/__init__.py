@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 NAMES = (
     "attention",
     "sampling",
+    "linear",
 )
 
 

@@ -49,6 +49,10 @@ class Operator(ABC, Generic[Spec, Served]):
     server_name: ClassVar[str]  # what `surefoot workspace` calls its memory
     spec_type: ClassVar[type]
     backends: ClassVar[Backends[Any]]
+    #: No integration calls it, so a model is served without its kernels, its memory or its tuning.
+    is_optional: ClassVar[bool] = False
+    #: Its specs use one workspace between them, as large as the largest needs.
+    shares_workspace: ClassVar[bool] = False
 
     @abstractmethod
     def specs_for(self, model: Model) -> Mapping[Spec, int]:
@@ -80,6 +84,14 @@ class Operator(ABC, Generic[Spec, Served]):
             name: _DTYPES.get(value, value) if isinstance(value, str) else value for name, value in record.items()
         }
         spec: Spec = self.spec_type(**fields)
+        return spec
+
+    def left_out(self, model: Model) -> Sequence[str]:
+        """The parts of the model that `specs_for` passes over, each as a phrase with the reason."""
+        return ()
+
+    def stand_in(self, spec: Spec) -> Spec:
+        """A spec with the same kernels, which reports name and `doctor` tries in the place of all that share it."""
         return spec
 
     def forms(self, spec: Spec) -> Sequence[Spec]:

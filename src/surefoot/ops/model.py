@@ -1,7 +1,7 @@
 """A model as one GPU of a server sees it. Each operator reads its specs off this."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,17 @@ class AttentionLayer(NamedTuple):
     window: int | None = None
     softcap: float | None = None
     sinks: bool = False
+
+
+class Fp8Weights(NamedTuple):
+    block_scales: bool  # else one scale for the tensor, or for each row
+    fp8_inputs: bool
+
+
+class LinearLayer(NamedTuple):
+    n: int
+    k: int
+    fp8: Fp8Weights | None = None  # else the weights have the model's dtype
 
 
 @dataclass(frozen=True)
@@ -30,4 +41,6 @@ class Model:
     kv_dtype_source: str = "given"
     chunk: int | None = None  # the tokens in a chunk, if attention is chunked
     vllm_flags: tuple[str, ...] = ()  # what vLLM must be started with
+    linear: Mapping[LinearLayer, int] = field(default_factory=dict)  # counted like ``attention``
+    unread_linear: tuple[str, ...] = ()  # what is not in ``linear``, each as a phrase with the reason
     also: tuple["Model", ...] = ()  # the other ways in which it may be run, whose kernels are wanted too

@@ -39,3 +39,14 @@ class LinearSpec:
     @property
     def is_fp8(self) -> bool:
         return self.weight_dtype == E4M3
+
+    def describe_format(self) -> str:
+        """All but the shape."""
+        dtype, weights = checks.dtype_name(self.dtype), checks.dtype_name(self.weight_dtype)
+        facts = {
+            f"{weights} weights": True,
+            "block scales": self.block_scales,
+            f"{dtype} inputs{' rounded to fp8' * self.fp8_inputs}": dtype != weights,
+            "batch-invariant": self.batch_invariant,
+        }
+        return ", ".join(fact for fact, holds in facts.items() if holds)

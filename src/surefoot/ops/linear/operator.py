@@ -1,0 +1,72 @@
+"""Linear layers as the commands see them."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from surefoot.devices import Gpu
+from surefoot.ops.base import Buffer, Operator
+from surefoot.ops.limits import Limits
+from surefoot.ops.linear.backends import BACKENDS
+from surefoot.ops.linear.backends.workspace import lay_out
+from surefoot.ops.linear.catalogue import catalogue
+from surefoot.ops.linear.self_test import K, N, SampleLayer, check_linear
+from surefoot.ops.linear.spec import E4M3, K_MULTIPLE, MAX_SIZE, LinearSpec
+from surefoot.ops.model import LinearLayer, Model
+
+
+class LinearLayers(Operator[LinearSpec, SampleLayer]):
+    name = server_name = "linear"
+    spec_type = LinearSpec
+    backends = BACKENDS
+    is_optional = shares_workspace = True
+
+    def specs_for(self, model: Model) -> Mapping[LinearSpec, int]:
+        specs = Counter({_spec_of(layer, model): count for layer, count in model.linear.items() if _fits(layer)})
+        for other in model.also:
+            specs |= Counter(self.specs_for(other))
+        return specs
+
+    def left_out(self, model: Model) -> Sequence[str]:
+        misfits = ", ".join(dict.fromkeys(f"{each.n:,} x {each.k:,}" for each in model.linear if not _fits(each)))
+        limit = f"k must be a multiple of {K_MULTIPLE}, and n and k at most {MAX_SIZE:,}"
+        return *model.unread_linear, *[f"the layers of {misfits} ({limit})"] * bool(misfits)
+
+    def describe(self, spec: LinearSpec) -> str:
+        return spec.describe_format()
+
+    def stand_in(self, spec: LinearSpec) -> LinearSpec:
+        return replace(spec, n=N, k=K)
+
+    def catalogue(self, gpu: Gpu) -> Iterable[LinearSpec]:
+        return catalogue()
+
+    def memory(self, spec: LinearSpec, limits: Limits, gpu: Gpu) -> Sequence[Buffer]:
+        layout = lay_out(spec, limits.max_tokens)
+        return (
+            Buffer("partial_results", "partial results of split sums", layout.staging),
+            Buffer("inputs", "aligned or quantised copies of the input", layout.size - layout.staging),
+        )
+
+    def build(self, spec: LinearSpec, limits: Limits, device: torch.device) -> SampleLayer:
+        """The limits change no kernel, and no ceiling binds the workspace."""
+        return SampleLayer(spec, device)
+
+    def self_test(self, server: SampleLayer) -> str | None:
+        return check_linear(server)
+
+
+def _fits(layer: LinearLayer) -> bool:
+    return not layer.k % K_MULTIPLE and max(layer.n, layer.k) <= MAX_SIZE
+
+
+def _spec_of(layer: LinearLayer, model: Model) -> LinearSpec:
+    spec = LinearSpec(
+        n=layer.n, k=layer.k, dtype=model.dtype, weight_dtype=model.dtype, batch_invariant=model.batch_invariant
+    )
+    return spec if layer.fp8 is None else replace(spec, weight_dtype=E4M3, **layer.fp8._asdict())
+
+
+OPERATOR = LinearLayers()
