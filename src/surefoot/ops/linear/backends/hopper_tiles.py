@@ -30,7 +30,7 @@ class HopperTile(NamedTuple):
 
     @property
     def producer_registers(self) -> int:
-        return 104 if self.quantizes else 40
+        return 104 if self.quantizes else 24 if self.registers > 232 else 40
 
     @property
     def mean_registers(self) -> int:
@@ -47,13 +47,13 @@ def step_columns(spec: LinearSpec) -> int:
 
 
 T = HopperTile
-DENSE = (T(16, 64, 1, 2, 5, 88), T(64, 64, 1, 2, 3, 120), T(128, 128, 2, 1, 6, 232), T(128, 256, 2, 1, 4, 232, 1, 1))
+DENSE = (T(16, 64, 1, 2, 5, 88), T(64, 64, 1, 2, 3, 120), T(128, 128, 2, 1, 6, 232), T(128, 256, 2, 1, 4, 232, 1, 2))
 FP8 = (
     T(8, 64, 1, 4, 3, 88, 4, 0, True),
     T(16, 64, 1, 2, 5, 88, 2),
     T(64, 64, 1, 2, 3, 168, 2),
     T(128, 128, 2, 1, 6, 232),
-    T(256, 128, 2, 1, 3, 232, 1, 2),
+    T(256, 128, 2, 1, 3, 232, 1, 4),
 )
 WIDENED = (T(16, 64, 1, 2, 4, 168, 2), T(64, 64, 1, 1, 4, 168), T(128, 128, 2, 1, 4, 232))
 

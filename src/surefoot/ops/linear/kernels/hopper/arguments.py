@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 #: Rows of the first operand in a warpgroup's matrix product.
 MMA_ROWS = 64
 #: The most columns of the result that one TMA store takes.
-STORE_COLUMNS = 128
+STORE_COLUMNS = 64
 #: `Schedule.rows` is a multiple of this fraction of BLOCK_N.
 ROW_FRACTIONS = 8
 

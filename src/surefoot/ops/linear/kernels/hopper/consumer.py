@@ -42,7 +42,7 @@ def _add_products(accs: gl.tuple, stages: Stages, n: gl.tensor, RANK: gl.constex
     gl.static_assert(len(accs) == 1)
     acc = accs[0]
     for step in gl.static_range(C.STEPS):
-        a, b = _operands(stages, step_index(stages, n, step, C), first_of_wave(RANK, C.WAVES, 0), C)
+        a, b = _operands(stages, n, step, RANK, C)
         acc = warpgroup_mma(a, b, acc, is_async=True)
     acc = warpgroup_mma_wait(0, deps=[acc])
     consumer_release(stages.weights, n)
@@ -62,36 +62,35 @@ def _add_scaled_products(
     unused, started = gl.zeros_like(accs[0]), ()
     for turn in gl.static_range(PRODUCTS + C.IN_FLIGHT - 1):
         if turn < PRODUCTS:
-            index = step_index(stages, n, turn // C.WAVES, C)
-            a, b = _operands(stages, index, first_of_wave(RANK, C.WAVES, turn), C)
+            a, b = _operands(stages, n, turn, RANK, C)
+            if turn and C.WAVES > 1:
+                accs = _finish_adding(accs, stages, n)
             started = started + (warpgroup_mma(a, b, unused, use_acc=False, is_async=True),)  # noqa: RUF005
         if turn >= C.IN_FLIGHT - 1:
-            accs = _add_product(accs, started, turn - C.IN_FLIGHT + 1, stages, n, has_block_scales, RANK, C)
+            factors = _factors(stages, n, turn - C.IN_FLIGHT + 1, has_block_scales, RANK, C)
+            product, started = warpgroup_mma_wait(len(started) - 1, deps=[started[0]]), started[1:]
+            if turn == PRODUCTS + C.IN_FLIGHT - 2:
+                consumer_release(stages.weights, n)
+            accs = accs[1:] + (gl.fma(product, factors, accs[0]),)  # noqa: RUF005
     return accs
 
 
 @gluon.jit
-def _add_product(
-    accs: gl.tuple,
-    started: gl.tuple,
-    TURN: gl.constexpr,
-    stages: Stages,
-    n: gl.tensor,
-    has_block_scales: gl.tensor,
-    RANK: gl.constexpr,
-    C: HopperConstants,
-) -> gl.tuple:
-    """The waves take turns, so the accumulators rotate."""
-    index = step_index(stages, n, TURN // C.WAVES, C)
-    factors = _factors(stages, index, first_of_wave(RANK, C.WAVES, TURN), has_block_scales, C)
-    product = warpgroup_mma_wait(len(started) - 1 - TURN, deps=[started[TURN]])
-    if TURN == C.STEPS * C.WAVES - 1:
-        consumer_release(stages.weights, n)
-    return accs[1:] + (gl.fma(product, factors, accs[0]),)  # noqa: RUF005
+def _finish_adding(accs: gl.tuple, stages: Stages, n: gl.tensor) -> gl.tuple:
+    """Else the next product would start while the last one still holds its registers, and two waves have none to spare.
+
+    Neither wait has anything to wait for. LLVM moves no sum below the first, and ptxas no product above the second.
+    """
+    last = warpgroup_mma_wait(0, deps=[accs[1]])
+    consumer_wait(stages.weights, n)
+    return accs[0], last
 
 
 @gluon.jit
-def _operands(stages: Stages, index: gl.tensor, FIRST: gl.constexpr, C: HopperConstants) -> gl.tuple:
+def _operands(stages: Stages, n: gl.tensor, TURN: gl.constexpr, RANK: gl.constexpr, C: HopperConstants) -> gl.tuple:
+    """A stage has a turn for each wave of each step."""
+    FIRST: gl.constexpr = first_of_wave(RANK, C.WAVES, TURN)
+    index = step_index(stages, n, TURN // C.WAVES, C)
     weights, inputs = stages.weights.data.index(index), stages.inputs.index(index)
     if C.SWAP_AB:
         a, b = weights.slice(FIRST, WAVE), inputs
@@ -104,9 +103,11 @@ def _operands(stages: Stages, index: gl.tensor, FIRST: gl.constexpr, C: HopperCo
 
 @gluon.jit
 def _factors(
-    stages: Stages, index: gl.tensor, FIRST: gl.constexpr, has_block_scales: gl.tensor, C: HopperConstants
+    stages: Stages, n: gl.tensor, TURN: gl.constexpr, has_block_scales: gl.tensor, RANK: gl.constexpr, C: HopperConstants
 ) -> gl.tensor:
     """One for each token. A tile lies within one row of blocks, so the weight has one scale for the whole step."""
+    FIRST: gl.constexpr = first_of_wave(RANK, C.WAVES, TURN)
+    index = step_index(stages, n, TURN // C.WAVES, C)
     ROW_AXIS: gl.constexpr = 0 if C.SWAP_AB else 1
     BY_TOKEN: gl.constexpr = gl.SliceLayout(ROW_AXIS, mma_layout(C.MMA_COLUMNS, stages.inputs.dtype))
     factors = gl.where(has_block_scales, step_scales(stages.block_scales, index, C).load(BY_TOKEN), 1.0)

@@ -129,8 +129,9 @@ def _write_by_tma(
 
 @gluon.jit
 def _in_pieces(results: gl.tensor) -> gl.tuple:
-    """Left and right halves, if it is too wide for one store. No element leaves its thread."""
+    """From left to right, each narrow enough for one store. No element leaves its thread."""
     if results.shape[1] > _STORE_COLUMNS:
-        return results.reshape([WAVE, 2, _STORE_COLUMNS]).permute((0, 2, 1)).split()
+        left, right = results.reshape([WAVE, 2, results.shape[1] // 2]).permute((0, 2, 1)).split()
+        return _in_pieces(left) + _in_pieces(right)
     else:
         return (results,)
