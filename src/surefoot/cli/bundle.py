@@ -64,10 +64,10 @@ def build(
         raise InputError("Targets need a MODEL, --all or --record. Give --out alone to bring a bundle up to date.")
     gpus = _targets(target or []) if adds else []
     served = [options.model_from(name, tp, dtype, kv_dtype, page_size, batch_invariant) for name in models or []]
-    recorded = [tuple(read_record(path)) for path in records or []]
+    recorded = [read_record(path) for path in records or []]
     deployments = [
         *(Deployment.catalogue(gpu) for gpu in gpus if everything),
-        *(Deployment("a recorded run", specs, gpu) for specs in recorded for gpu in gpus),
+        *(Deployment.recorded(specs, gpu) for specs in recorded for gpu in gpus),
         *(Deployment.of(model, gpu) for model in served for gpu in gpus),
     ]
     built = bundle.build(folder, deployments, jobs, _track)

@@ -103,6 +103,9 @@ def _lines(report: "Report", target: str | None, verdict: "Verdict | None") -> I
         yield f"\n{operation.name[0].upper()}{operation.name[1:]}"
         yield from textwrap.indent(operation.explanation or "could not be built", "  ").splitlines()
         yield f"  self-test: {'FAILED' if operation.problem else 'passed'}"
+    if report.notes:
+        yield "\nNotes"
+    yield from (f"  {note}" for note in report.notes)
     yield from stale_lines(report.stale_tuning)
     if verdict and verdict.verdict != "served":
         yield "\nNothing above was checked for this model."

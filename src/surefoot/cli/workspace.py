@@ -1,6 +1,6 @@
 """`surefoot workspace`."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -31,7 +31,7 @@ def workspace(
 ) -> None:
     """Print the exact bytes that Surefoot takes on each GPU to serve a model, and what they are for."""
     from surefoot.deploy.deployment import Deployment, layers_of
-    from surefoot.deploy.memory import memory_for
+    from surefoot.deploy.memory import allocated, memory_for
     from surefoot.deploy.servers import VLLM_PAGE_SIZE, Server, limits_under
     from surefoot.devices import products_of
     from surefoot.ops.limits import Limits
@@ -45,7 +45,9 @@ def workspace(
     served = options.model_from(model, tp, dtype, kv_dtype, page_size, batch_invariant, [runner])
     served = replace(served, also=())  # a server runs it in one way, and a softcap takes no memory
     layers, memory = layers_of(served), memory_for(Deployment.of(served, gpu), limits_under(runner, served, limits))
-    total = sum(each.bytes for each in memory)
+    taken = allocated(memory)
+    required = [each for each in taken if not each.operator.is_optional]
+    total = sum(each.bytes for each in required)
     if gpu.is_architecture:
         log(
             f"warning: The size grows with a GPU's SMs, so this is an upper bound, for the {gpu.sms} that {gpu.arch} "
@@ -53,26 +55,39 @@ def workspace(
         )
     if as_json:
         facts = {"target": gpu.name, "exact": not gpu.is_architecture, "kv_dtype_source": served.kv_dtype_source}
-        write_json({"bytes": total, **facts, **_by_operator(memory, layers)})
+        write_json({"bytes": total, **facts, **_by_operator(memory, taken, layers)})
     else:
         write(f"{model} on each {gpu.name}, for {max_requests:,} requests and {max_tokens:,} new tokens in a step:\n")
         in_all = f"bytes {'at most' if gpu.is_architecture else 'in all'} ({total / 2**20:.1f} MiB)"
-        for size, purpose in (*_lines(memory, layers), (total, in_all)):
-            write(f"{size:>15,}  {purpose}\n")
+        write(_rows([*_lines(required, memory, layers), (total, in_all)]))
+        if optional := [each for each in taken if each.operator.is_optional]:
+            write(f"And only if your own program calls them:\n{_rows(_lines(optional, memory, layers))}")
 
 
-def _by_operator(memory: "Sequence[Workspace]", layers: Mapping[Hashable, int]) -> dict[str, Any]:
+def _by_operator(
+    memory: "Sequence[Workspace]", taken: "Sequence[Workspace]", layers: Mapping[Hashable, int]
+) -> dict[str, Any]:
     report: dict[str, Any] = {}
     for each in memory:
         name, parts = each.operator.server_name, {buffer.key: buffer.bytes for buffer in each.buffers}
         sizes = {"bytes": each.bytes, "parts": parts, "layers": layers[each.spec]}
-        report[f"{name}_bytes"] = report.get(f"{name}_bytes", 0) + each.bytes
+        report[f"{name}_bytes"] = sum(other.bytes for other in taken if other.operator is each.operator)
         report.setdefault(name, []).append(sizes | each.operator.record(each.spec))
     return report
 
 
-def _lines(memory: "Sequence[Workspace]", layers: Mapping[Hashable, int]) -> Iterator[tuple[int, str]]:
-    for each in memory:
-        sharing = f", shared by {layers[each.spec]} layers" if layers[each.spec] > 1 else ""
+def _rows(lines: Iterable[tuple[int, str]]) -> str:
+    return "".join(f"{size:>15,}  {purpose}\n" for size, purpose in lines)
+
+
+def _lines(
+    shown: "Sequence[Workspace]", memory: "Sequence[Workspace]", layers: Mapping[Hashable, int]
+) -> Iterator[tuple[int, str]]:
+    for each in shown:
+        users = (
+            [other for other in memory if other.operator is each.operator] if each.operator.shares_workspace else [each]
+        )
+        count = sum(layers[user.spec] for user in users)
+        sharing = f", shared by {count} layers" if count > 1 else ""
         yield each.bytes, f"{each.operator.server_name}{sharing}: {each.operator.describe(each.spec)}"
         yield from ((buffer.bytes, f"  of which {buffer.purpose}") for buffer in each.buffers)

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import torch
 
-from surefoot.deploy.config_file import read_quant_file
 from surefoot.deploy.errors import NotServedError
 from surefoot.deploy.fields import Fields
+from surefoot.deploy.quantization import QuantFile, declared_elsewhere, is_float, method_of
 
 
 class CacheType(NamedTuple):
@@ -18,16 +18,16 @@ class CacheType(NamedTuple):
 _FP8 = torch.float8_e4m3fn
 
 
-def cache_type(name: str, config: Fields, given: torch.dtype | None) -> CacheType:
-    """``config`` is that of the model ``name``. A type that is ``given`` wins, as --kv-cache-dtype does."""
+def cache_type(config: Fields, quant_file: QuantFile, given: torch.dtype | None) -> CacheType:
+    """A type that is ``given`` wins, as --kv-cache-dtype does."""
     declared = config.section("quantization_config")
-    compressed = _compressed_tensors(declared or _declared_elsewhere(config))
+    compressed = _compressed_tensors(declared or declared_elsewhere(config))
     if given is not None:
         return CacheType(given, "--kv-dtype")
     if compressed:
         return compressed
     if declared is None:  # only then does vLLM open the other file
-        file, values = read_quant_file(name)
+        file, values = quant_file()
         if values is None:
             return CacheType(None, f"the model's dtype, as there is no {file}")
         declared, origin = Fields(values, f"{file}: "), file
@@ -40,23 +40,13 @@ def cache_type(name: str, config: Fields, given: torch.dtype | None) -> CacheTyp
     return CacheType(None, f"the model's dtype, as vLLM takes no cache type from {origin}", passed_over)
 
 
-def _declared_elsewhere(config: Fields) -> Fields | None:
-    """vLLM looks here for compressed-tensors' cache, but not for ModelOpt's."""
-    text = config.section("text_config")
-    return (text and text.section("quantization_config")) or config.section("compression_config")
-
-
-def _method(quant: Fields) -> str:
-    return "" if quant.get("quant_method") is None else quant.text("quant_method").lower()
-
-
 def _compressed_tensors(quant: Fields | None) -> CacheType | None:
     """Its scheme also describes the stored scales, so one that is not served is refused for any type of cache."""
-    if quant is None or _method(quant).replace("_", "-") != "compressed-tensors":
+    if quant is None or method_of(quant) != "compressed-tensors":
         return None
     if (scheme := quant.section("kv_cache_scheme")) is None:
         return None
-    if not _is_float(scheme, bits=8):
+    if not is_float(scheme, bits=8):
         raise NotServedError(f"{quant.describe('kv_cache_scheme')}, and vLLM takes only 8-bit floats there.")
     if scheme.get("strategy") == "attn_head":
         raise NotServedError(
@@ -78,7 +68,7 @@ def _modelopt(fields: Fields, key: str) -> CacheType | None:
     value = fields.get(key)
     if isinstance(value, dict):
         scheme = Fields(value, f"{fields.label(key)}.")
-        is_fp8, is_fp4 = _is_float(scheme, bits=8) and scheme.get("dynamic") is False, _is_float(scheme, bits=4)
+        is_fp8, is_fp4 = is_float(scheme, bits=8) and scheme.get("dynamic") is False, is_float(scheme, bits=4)
     else:
         is_fp8, is_fp4 = (str(value).lower() == algorithm for algorithm in ("fp8", "nvfp4"))
     if is_fp4:
@@ -91,14 +81,10 @@ def _modelopt(fields: Fields, key: str) -> CacheType | None:
 
 def _is_modelopt(quant: Fields) -> bool:
     """Its older files have no ``quant_method``, and are known by their producer."""
-    if _method(quant).startswith("modelopt"):
+    if method_of(quant).startswith("modelopt"):
         return True
     inner = quant.section("quantization")
     if inner is None or inner.get("quant_algo") is None:
         return False
     producer = quant.section("producer")
     return (producer is not None and producer.get("name") == "modelopt") or "modelopt_quant_config" in inner.values
-
-
-def _is_float(scheme: Fields, bits: int) -> bool:
-    return (scheme.get("type"), scheme.get("num_bits")) == ("float", bits)

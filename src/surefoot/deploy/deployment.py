@@ -1,6 +1,6 @@
 """What a server asks of the operators on a kind of GPU, and every kernel that it can need there."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from surefoot.runtime.backends import why_only_fallbacks
 from surefoot.runtime.variant import Variant
 
 MOST_SPECS = 1024
+_RECORDED = "a recorded run"
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,21 @@ class Deployment:
         return cls(model.family, tuple(layers_of(model)), gpu)
 
     @classmethod
+    def recorded(cls, specs: Iterable[Hashable], gpu: Gpu) -> "Deployment":
+        return cls(_RECORDED, tuple(specs), gpu)
+
+    @classmethod
     def catalogue(cls, gpu: Gpu) -> "Deployment":
         """All the usual models."""
         return cls("all", tuple(spec for operator in operators() for spec in operator.catalogue(gpu)), gpu, True)
 
     def on(self, gpu: Gpu) -> "Deployment":
         return self.catalogue(gpu) if self.is_catalogue else replace(self, gpu=gpu)
+
+    def required(self) -> "Deployment":
+        """Without the optional operators, unless a real run is known to call them."""
+        specs = (spec for operator, spec in self if self.family == _RECORDED or not operator.is_optional)
+        return replace(self, specs=tuple(specs))
 
     def __iter__(self) -> Iterator[tuple[Operator[Any, Any], Any]]:
         return ((operator_of(spec), spec) for spec in self.specs)
@@ -65,7 +75,12 @@ class Deployment:
     def describe(self) -> str:
         if self.is_catalogue:
             return f"all the usual models on {self.gpu.name}"
-        return f"{self.family} on {self.gpu.name}: {'; '.join(operator.describe(spec) for operator, spec in self)}"
+        specs = "; ".join(operator_of(spec).describe(spec) for spec in stand_ins(self.specs))
+        return f"{self.family} on {self.gpu.name}: {specs}"
+
+
+def stand_ins(specs: Iterable[Hashable]) -> list[Hashable]:
+    return list(dict.fromkeys(operator_of(spec).stand_in(spec) for spec in specs))
 
 
 def layers_of(model: Model) -> dict[Hashable, int]:

@@ -11,15 +11,15 @@ import torch
 
 import surefoot
 from surefoot import settings
-from surefoot.deploy.deployment import Deployment, layers_of
+from surefoot.deploy.deployment import Deployment, layers_of, stand_ins
 from surefoot.deploy.memory import memory_for
 from surefoot.deploy.records import deployments_in
 from surefoot.deploy.tuning import StaleResult, stale_results, winning_variants
 from surefoot.devices import Gpu, gpu_of, resolve
-from surefoot.errors import InputError, SettingsError, SurefootError, warn
+from surefoot.errors import BundleError, InputError, SettingsError, SurefootError, warn
 from surefoot.ops import operator_of, operators
 from surefoot.ops.limits import Limits
-from surefoot.ops.model import AttentionLayer, Model
+from surefoot.ops.model import AttentionLayer, LinearLayer, Model
 from surefoot.runtime import finder
 from surefoot.runtime.cache import open_cache
 from surefoot.runtime.cuda_driver import driver_version
@@ -28,7 +28,13 @@ from surefoot.runtime.store import Store
 from surefoot.tuning import table
 
 # What is tried when neither the caller nor a bundle names a model.
-_EXAMPLE = Model("an example model", {AttentionLayer(q_heads=32, kv_heads=8, head_dim=128): 32}, 128_256, torch.float16)
+_EXAMPLE = Model(
+    "an example model",
+    {AttentionLayer(q_heads=32, kv_heads=8, head_dim=128): 32},
+    128_256,
+    torch.float16,
+    linear={LinearLayer(4096, 4096): 32},
+)
 _PACKAGES = ("triton", "transformers", "vllm")
 
 
@@ -61,6 +67,7 @@ class Report:
     settings: list[SettingReport] = field(default_factory=list)
     coverage: list[Coverage] = field(default_factory=list)
     operations: list[Operation] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # on what is left out or not tried, which stops no server
     stale_tuning: list[StaleResult] = field(default_factory=list)
     stats: dict[str, int] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)  # each would make serving fail
@@ -85,12 +92,19 @@ def examine(model: Model | None, limits: Limits, target: Gpu | None = None) -> R
     if local is None and target is None and (stores or not settings.COMPILE.get()):
         warn("PyTorch sees no GPU, so no kernel was run. --target names the GPU to check for.")
     is_for_here = not deployments or (local is not None and target is None)
+    cuda, unbundled = driver[0] if driver and is_for_here else None, set()
     for deployment in deployments:
-        _check_coverage(report, deployment, stores, driver[0] if driver and is_for_here else None)
+        _check_coverage(report, deployment, stores, cuda)
+        unbundled |= _note_optional_gaps(report, deployment, stores, cuda)
         if not is_for_here:
             report.problems += _setting_problems(_one_model(deployment), limits)
     with settings.set_aside([settings.RECORD, *(() if is_for_here else _host_settings())]):
-        report.operations = [_try(spec, limits, device) for spec in _specs_to_try(model, deployments)]
+        for spec in stand_ins(_specs_to_try(model, deployments)):
+            if spec not in unbundled:
+                _try(report, spec, limits, device)
+    for operator in operators():
+        if parts := model and operator.left_out(model):
+            report.notes.append(f"Left out of {operator.name}: {'; '.join(parts)}.")
     report.problems += [f"{each.name}: {each.problem}" for each in report.operations if each.problem]
     report.stale_tuning = stale_results(deployments or _as_served_here(model, local), table.folders())
     report.stats = stats()
@@ -142,15 +156,34 @@ def _check_coverage(report: Report, deployment: Deployment, stores: Sequence[Sto
     """With a ``driver`` it is for this host, whose cache may fill a gap. Another host will not have that cache."""
     folders = table.folders() if driver else [store.folder for store in stores]
     tuned = {key: result for folder in reversed(folders) for key, result in table.results_in(folder).items()}
-    gpu, variants = deployment.gpu, list(dict.fromkeys([*deployment.needed(), *winning_variants(deployment, tuned)]))
+    gpu, required = deployment.gpu, deployment.required()
+    variants = list(dict.fromkeys([*required.needed(), *winning_variants(required, tuned)]))
     binaries, misses = finder.search(stores, variants, gpu, driver)
     gaps = finder.describe_misses(misses.values()) if stores else ""
-    report.coverage.append(Coverage(deployment.describe(), len(variants), len(binaries), gaps))
+    report.coverage.append(Coverage(required.describe(), len(variants), len(binaries), gaps))
     if driver:
         misses = finder.search([open_cache(settings.CACHE_DIR.get())], list(misses), gpu, driver).misses
     if misses and (reason := finder.why_no_compiler()):
         problem = f"{deployment.family} on {gpu.name} lacks {len(misses)} of its kernels, and {reason}."
         report.problems.append(f"{problem} {finder.how_to_build(gpu, stores)}")
+
+
+def _note_optional_gaps(
+    report: Report, deployment: Deployment, stores: Sequence[Store], driver: int | None
+) -> set[Hashable]:
+    """Returns the stand-ins that the bundles cannot serve. To try one would compile what the server may never use."""
+    gpu, required, unbundled = deployment.gpu, set(deployment.required().specs), set()
+    for operator in operators() if stores else ():
+        own = stand_ins(spec for each, spec in deployment if each is operator and spec not in required)
+        needs = {spec: operator.default_variants(spec, gpu, operator.backends.named_by_setting()) for spec in own}
+        variants = list(dict.fromkeys(variant for each in needs.values() for variant in each))
+        if misses := finder.search(stores, variants, gpu, driver).misses:
+            unbundled |= {spec for spec, needed in needs.items() if misses.keys() & needed}
+            report.notes.append(
+                f"The bundles lack {len(misses)} {operator.name} kernels for {deployment.family} on {gpu.name}. "
+                "No integration uses them. If your program does, build the bundle again with this release."
+            )
+    return unbundled
 
 
 def _host_settings() -> list[settings.Setting[Any]]:
@@ -161,7 +194,8 @@ def _host_settings() -> list[settings.Setting[Any]]:
 def _setting_problems(deployment: Deployment, limits: Limits) -> Iterator[str]:
     """Of the backends and the ceiling, on a GPU that is not here to try them."""
     gpu = deployment.gpu
-    for operator, spec in deployment:
+    for spec in stand_ins(deployment.specs):
+        operator = operator_of(spec)
         setting = operator.backends.setting
         if setting is None or (name := setting.get()) == "auto":
             continue
@@ -185,7 +219,7 @@ def _one_model(deployment: Deployment) -> Deployment:
     return Deployment.of(_EXAMPLE, deployment.gpu) if deployment.is_catalogue else deployment
 
 
-def _try(spec: Hashable, limits: Limits, device: torch.device) -> Operation:
+def _try(report: Report, spec: Hashable, limits: Limits, device: torch.device) -> None:
     operator = operator_of(spec)
     operation = Operation(f"{operator.name}, {operator.describe(spec)}")
     try:
@@ -193,5 +227,8 @@ def _try(spec: Hashable, limits: Limits, device: torch.device) -> Operation:
         operation.backend, operation.explanation = server.backend, server.explain()
         operation.problem = operator.self_test(server)
     except (SurefootError, RuntimeError) as error:  # PyTorch reports a GPU's faults as RuntimeError
+        if operator.is_optional and isinstance(error, BundleError) and (reason := finder.why_no_compiler()):
+            report.notes.append(f"Not tried: {operation.name}. Its kernels are not built, and {reason}.")
+            return
         operation.problem = str(error)
-    return operation
+    report.operations.append(operation)

@@ -5,6 +5,7 @@ A saved config may leave out any field that equals its family's default, so each
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple
 
 from surefoot.deploy import layouts
@@ -22,6 +23,16 @@ class Shape(NamedTuple):
     head_dim: int | None = None
 
 
+class Mlp(Enum):
+    """What follows attention in each layer."""
+
+    GATED = auto()  # a gate, an up and a down projection, of ``intermediate_size``
+    PLAIN = auto()  # no gate
+    GPT2 = auto()  # no gate, and ``n_inner`` wide, or four times the hidden size
+    EXPERTS = auto()
+    UNKNOWN = auto()
+
+
 @dataclass(frozen=True)
 class Family:
     """Beyond its shape, a family has a window, a switch for it or a softcap only if ``options`` has that field."""
@@ -33,6 +44,8 @@ class Family:
     ignored: tuple[str, ...] = ()  # fields of the shape that this family's code never reads
     other_layers: tuple[str, ...] = ()  # what ``layer_types`` calls the layers that do not attend
     sinks: bool = False
+    mlp: Mlp = Mlp.GATED
+    gates_attention: bool = False  # the query's projection also gives a gate for each head
 
 
 class Multimodal(NamedTuple):
@@ -62,16 +75,18 @@ FAMILIES = {
     "llama": Family(Shape(32000, 4096, 32, 32)),
     # Qwen
     "qwen2": Family(Shape(151936, 4096, 32, 32, 32), layouts.qwen, _QWEN),
-    "qwen2_moe": Family(Shape(151936, 2048, 24, 16, 16), layouts.qwen2_moe, _QWEN),
+    "qwen2_moe": Family(Shape(151936, 2048, 24, 16, 16), layouts.qwen2_moe, _QWEN, mlp=Mlp.EXPERTS),
     "qwen2_vl_text": _QWEN_VL,
     "qwen2_5_vl_text": _QWEN_VL,
     "qwen3": Family(Shape(151936, 4096, 32, 32, 32, 128), layouts.qwen, _QWEN),
-    "qwen3_moe": Family(Shape(151936, 2048, 24, 32, 4), layouts.all_sliding, _window(4096, use_sliding_window=False)),
+    "qwen3_moe": Family(
+        Shape(151936, 2048, 24, 32, 4), layouts.all_sliding, _window(4096, use_sliding_window=False), mlp=Mlp.EXPERTS
+    ),
     "qwen3_vl_text": Family(Shape(151936, 4096, 32, 32, 32, 128)),
-    "qwen3_vl_moe_text": Family(Shape(151936, 2048, 24, 16, 16)),
+    "qwen3_vl_moe_text": Family(Shape(151936, 2048, 24, 16, 16), mlp=Mlp.EXPERTS),
     # Mistral
     "mistral": Family(Shape(32000, 4096, 32, 32, 8), layouts.all_sliding, _window(4096)),
-    "mixtral": Family(Shape(32000, 4096, 32, 32, 8), layouts.all_sliding, _window(None)),
+    "mixtral": Family(Shape(32000, 4096, 32, 32, 8), layouts.all_sliding, _window(None), mlp=Mlp.EXPERTS),
     "ministral": Family(Shape(32000, 4096, 32, 32, 8), layouts.all_sliding, _window(4096)),
     "ministral3": Family(Shape(131072, 4096, 34, 32, 8, 128), layouts.all_sliding, _window(None)),
     # Gemma
@@ -85,45 +100,54 @@ FAMILIES = {
         _window(4096, attn_logit_softcapping=None),
     ),
     # GPT
-    "gpt2": Family(Shape(50257, 768, 12, 12), aliases=_GPT2_NAMES, ignored=_PLAIN_HEADS),
-    "gpt_neox": Family(Shape(50432, 6144, 44, 64), ignored=_PLAIN_HEADS),
-    "gpt_oss": Family(Shape(201088, 2880, 36, 64, 8, 64), full_every(2, Layer.SLIDING), _window(128), sinks=True),
+    "gpt2": Family(Shape(50257, 768, 12, 12), aliases=_GPT2_NAMES, ignored=_PLAIN_HEADS, mlp=Mlp.GPT2),
+    "gpt_neox": Family(Shape(50432, 6144, 44, 64), ignored=_PLAIN_HEADS, mlp=Mlp.PLAIN),
+    "gpt_oss": Family(
+        Shape(201088, 2880, 36, 64, 8, 64), full_every(2, Layer.SLIDING), _window(128), sinks=True, mlp=Mlp.EXPERTS
+    ),
     # GLM
     "glm": Family(Shape(151552, 4096, 40, 32, 2, 128)),
     "glm4": Family(Shape(151552, 4096, 40, 32, 2, 128)),
-    "glm4_moe": Family(Shape(151552, 4096, 46, 96, 8)),
+    "glm4_moe": Family(Shape(151552, 4096, 46, 96, 8), mlp=Mlp.EXPERTS),
     # Phi
-    "phi": Family(Shape(51200, 2048, 24, 32)),
+    "phi": Family(Shape(51200, 2048, 24, 32), mlp=Mlp.PLAIN),
     "phi3": Family(Shape(32064, 3072, 32, 32), layouts.all_sliding, _window(None)),
     # Others in which every layer attends
-    "apertus": Family(Shape(131072, 4096, 32, 32)),
+    "apertus": Family(Shape(131072, 4096, 32, 32), mlp=Mlp.PLAIN),
     "cohere": Family(Shape(256000, 8192, 40, 64)),
     "cohere2": Family(
         Shape(256000, 8192, 40, 64), full_every(4, Layer.SLIDING, "sliding_window_pattern"), _window(4096)
     ),
     "ernie4_5": Family(Shape(103424, 1024, 18, 16, 2, 128)),
-    "ernie4_5_moe": Family(Shape(103424, 2560, 28, 20, 4)),
+    "ernie4_5_moe": Family(Shape(103424, 2560, 28, 20, 4), mlp=Mlp.EXPERTS),
     "granite": Family(Shape(32000, 4096, 32, 32)),
-    "granitemoe": Family(Shape(32000, 4096, 32, 32)),
-    "minimax_m2": Family(Shape(200064, 3072, 62, 48, 8, 128)),
+    "granitemoe": Family(Shape(32000, 4096, 32, 32), mlp=Mlp.EXPERTS),
+    "minimax_m2": Family(Shape(200064, 3072, 62, 48, 8, 128), mlp=Mlp.EXPERTS),
     "olmo": Family(Shape(50304, 4096, 32, 32)),
     "olmo2": Family(Shape(50304, 4096, 32, 32)),
     "olmo3": Family(Shape(50304, 4096, 32, 32), full_every(4, Layer.SLIDING), _window(4096)),
-    "olmoe": Family(Shape(50304, 2048, 16, 16)),
+    "olmoe": Family(Shape(50304, 2048, 16, 16), mlp=Mlp.EXPERTS),
     "seed_oss": Family(Shape(155136, 4096, 64, 80, 8, 128)),
     "smollm3": Family(Shape(128256, 2048, 36, 16, 4), layouts.smollm3, _window(None, use_sliding_window=False)),
-    "starcoder2": Family(Shape(49152, 3072, 30, 24, 2), layouts.all_sliding, _window(None)),
+    "starcoder2": Family(Shape(49152, 3072, 30, 24, 2), layouts.all_sliding, _window(None), mlp=Mlp.PLAIN),
     # Hybrids
-    "qwen3_next": Family(Shape(151936, 2048, 48, 16, 2, 256), _QWEN_HYBRID, other_layers=_LINEAR),
-    "qwen3_5_text": Family(Shape(248320, 4096, 32, 16, 4, 256), _QWEN_HYBRID, other_layers=_LINEAR),
-    "qwen3_5_moe_text": Family(Shape(248320, 2048, 40, 16, 2, 256), _QWEN_HYBRID, other_layers=_LINEAR),
-    "lfm2": Family(Shape(65536, 2560, 32, 32, 8), layouts.lfm2, other_layers=("conv",)),
-    "lfm2_moe": Family(Shape(65536, 2048, 32, 32, 8), layouts.listed_only, other_layers=("conv",)),
+    "qwen3_next": Family(
+        Shape(151936, 2048, 48, 16, 2, 256), _QWEN_HYBRID, other_layers=_LINEAR, mlp=Mlp.EXPERTS, gates_attention=True
+    ),
+    "qwen3_5_text": Family(
+        Shape(248320, 4096, 32, 16, 4, 256), _QWEN_HYBRID, other_layers=_LINEAR, gates_attention=True
+    ),
+    "qwen3_5_moe_text": Family(
+        Shape(248320, 2048, 40, 16, 2, 256), _QWEN_HYBRID, other_layers=_LINEAR, mlp=Mlp.EXPERTS, gates_attention=True
+    ),
+    "lfm2": Family(Shape(65536, 2560, 32, 32, 8), layouts.lfm2, other_layers=("conv",), mlp=Mlp.UNKNOWN),
+    "lfm2_moe": Family(Shape(65536, 2048, 32, 32, 8), layouts.listed_only, other_layers=("conv",), mlp=Mlp.EXPERTS),
     "jamba": Family(
         Shape(65536, 4096, 32, 32, 8),
         layouts.jamba,
         {"attn_layer_period": 8, "attn_layer_offset": 4},
         other_layers=_MAMBA,
+        mlp=Mlp.UNKNOWN,
     ),
     "nemotron_h": Family(
         Shape(131072, 4096, None, 32, 8, 128),
@@ -131,9 +155,10 @@ FAMILIES = {
         {"hybrid_override_pattern": "ME*-"},
         aliases=_BLOCK_TYPES,
         other_layers=(*_MAMBA, "moe", "mlp"),
+        mlp=Mlp.UNKNOWN,
     ),
     "granitemoehybrid": Family(
-        Shape(32000, 4096, 32, 32), layouts.listed_only, aliases=_BLOCK_TYPES, other_layers=_MAMBA
+        Shape(32000, 4096, 32, 32), layouts.listed_only, aliases=_BLOCK_TYPES, other_layers=_MAMBA, mlp=Mlp.UNKNOWN
     ),
 }
 

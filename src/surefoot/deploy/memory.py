@@ -22,3 +22,9 @@ class Workspace(NamedTuple):
 
 def memory_for(deployment: Deployment, limits: Limits) -> list[Workspace]:
     return [Workspace(operator, spec, operator.memory(spec, limits, deployment.gpu)) for operator, spec in deployment]
+
+
+def allocated(workspaces: Sequence[Workspace]) -> list[Workspace]:
+    """Of those that share their memory, only the largest."""
+    largest = {each.operator: each for each in sorted(workspaces, key=lambda each: each.bytes)}
+    return [each for each in workspaces if not each.operator.shares_workspace or each is largest[each.operator]]

@@ -1,6 +1,7 @@
 """Reads a model's shapes on one GPU from its config."""
 
 import difflib
+import functools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,13 +11,15 @@ import torch
 
 from surefoot import checks
 from surefoot.deploy.cache_type import cache_type
-from surefoot.deploy.config_file import read_config
+from surefoot.deploy.config_file import read_config, read_quant_file
 from surefoot.deploy.deployment import layers_of
 from surefoot.deploy.errors import CannotTellError, NotServedError
 from surefoot.deploy.families import FAMILIES, MULTIMODAL, Family
 from surefoot.deploy.fields import Fields, quote
 from surefoot.deploy.layouts import MAX_LAYERS, Layer, layer_count
 from surefoot.deploy.plain import plain_family
+from surefoot.deploy.projections import with_linear_layers
+from surefoot.deploy.quantization import QuantFile
 from surefoot.deploy.refusals import has_image_masks, refuse_unserved
 from surefoot.deploy.servers import Server, as_run_by, vllm_dtype
 from surefoot.errors import InputError
@@ -51,7 +54,7 @@ def read_model(
 ) -> Model:
     """``name`` is a Hugging Face id, a model folder or a config file. ``tp`` GPUs share each layer's heads."""
     tp = checks.integer("tp", tp, 1, MAX_HEADS)
-    whole = Fields(read_config(name))
+    whole, quant_file = Fields(read_config(name)), functools.cache(lambda: read_quant_file(name))
     try:
         text = _text_model(whole)
         model = replace(_shapes(text, tp), page_size=page_size, batch_invariant=batch_invariant)
@@ -60,7 +63,8 @@ def read_model(
             auto_dtype = vllm_dtype(whole.text("model_type"), model.dtype)
         else:
             model, auto_dtype = replace(model, dtype=dtype, dtype_source="--dtype"), dtype
-        model = _with_cache_type(model, name, whole, kv_dtype)
+        model = _with_cache_type(model, whole, quant_file, kv_dtype)
+        model = with_linear_layers(model, text.family, _with_defaults(text.config, text.family), whole, quant_file, tp)
         model = as_run_by(servers, model, auto_dtype, _stated_softcap(text.config))
         layers_of(model)  # an operator may refuse the options
     except CannotTellError as error:
@@ -149,8 +153,8 @@ def _with_image_notes(model: Model, text: _TextModel) -> Model:
     return replace(model, notes=tuple(notes), vllm_flags=(flag,))
 
 
-def _with_cache_type(model: Model, name: str, whole: Fields, given: torch.dtype | None) -> Model:
-    kv_dtype, source, passed_over = cache_type(name, whole, given)
+def _with_cache_type(model: Model, whole: Fields, quant_file: QuantFile, given: torch.dtype | None) -> Model:
+    kv_dtype, source, passed_over = cache_type(whole, quant_file, given)
     model = replace(model, kv_dtype=kv_dtype, kv_dtype_source=source)
     if passed_over:
         fact = f"{passed_over}, but vLLM does not act on it in this form, so the KV cache has the model's dtype."

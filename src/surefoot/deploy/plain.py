@@ -4,7 +4,7 @@ import re
 
 from surefoot.deploy import layouts
 from surefoot.deploy.errors import CannotTellError
-from surefoot.deploy.families import Family, Shape
+from surefoot.deploy.families import Family, Mlp, Shape
 from surefoot.deploy.fields import Fields, quote
 
 _REQUIRED = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim")
@@ -31,7 +31,7 @@ def plain_family(whole: Fields, text: Fields) -> Family:
     if doubt := _doubt(whole, text):
         raise CannotTellError(doubt)
     # No default of the shape is ever used, since all of it is stated.
-    return Family(Shape(0, 0, 0, 0), layouts.all_full, dict.fromkeys(_OPTIONS))
+    return Family(Shape(0, 0, 0, 0), layouts.all_full, dict.fromkeys(_OPTIONS), mlp=Mlp.UNKNOWN)
 
 
 def _doubt(whole: Fields, text: Fields) -> str | None:

@@ -1,0 +1,82 @@
+"""A model's linear layers on one GPU, fused and divided as in vLLM.
+
+A model is served without them, so what a config does not settle is left out with its reason, and is never an error.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from surefoot.deploy.errors import CannotTellError
+from surefoot.deploy.families import Family, Mlp
+from surefoot.deploy.fields import Fields
+from surefoot.deploy.layouts import layer_count
+from surefoot.deploy.quantization import QuantFile
+from surefoot.deploy.weight_format import weight_format
+from surefoot.errors import InputError
+from surefoot.ops.model import LinearLayer, Model
+from surefoot.runtime.variant import ceil_div, round_up
+
+_LARGEST = 2**31 - 1
+_VOCAB_MULTIPLE = 64  # vLLM pads the LM head to it
+
+#: The n and k of some layers, and how many there are.
+Shapes = Iterator[tuple[int, int, int]]
+
+
+def with_linear_layers(
+    model: Model, family: Family, text: Fields, whole: Fields, quant_file: QuantFile, tp: int
+) -> Model:
+    """``text`` is the text model's part of the config ``whole``, with the family's defaults."""
+    layers: Counter[LinearLayer] = Counter()
+    unread = ["the layers that do not attend"] * bool(family.other_layers)
+    parts = {"the attention projections": _attention(model, family, text), "the MLPs": _mlps(family, text, tp)}
+    try:
+        fp8 = weight_format(whole, quant_file)
+    except InputError as error:
+        unread = [_with_reason("all but the LM head", error)]
+    else:
+        for name, shapes in parts.items():
+            try:
+                for n, k, count in shapes:
+                    layers[LinearLayer(n, k, fp8)] += count
+            except InputError as error:
+                unread.append(_with_reason(name, error))
+    try:
+        layers[LinearLayer(ceil_div(round_up(model.vocab, _VOCAB_MULTIPLE), tp), _hidden_size(text))] += 1
+    except InputError as error:
+        layers, unread = Counter(), [_with_reason("all layers", error)]
+    return replace(model, linear=dict(layers), unread_linear=tuple(unread))
+
+
+def _attention(model: Model, family: Family, text: Fields) -> Shapes:
+    """Q, K and V are one product."""
+    hidden = _hidden_size(text)
+    for layer, count in model.attention.items():
+        heads = layer.q_heads * (2 if family.gates_attention else 1) + 2 * layer.kv_heads
+        yield heads * layer.head_dim, hidden, count
+        yield hidden, layer.q_heads * layer.head_dim, count
+
+
+def _mlps(family: Family, text: Fields, tp: int) -> Shapes:
+    """So are the gate and the up projection."""
+    if family.mlp in (Mlp.EXPERTS, Mlp.UNKNOWN):
+        raise CannotTellError("they are experts" if family.mlp is Mlp.EXPERTS else "their shapes are not known")
+    hidden, count = _hidden_size(text), layer_count(text)
+    if family.mlp is Mlp.GPT2:
+        name, width = "n_inner", text.optional_integer("n_inner", 1, _LARGEST) or 4 * hidden
+    else:
+        name, width = "intermediate_size", text.integer("intermediate_size", 1, _LARGEST)
+    if width % tp:
+        raise CannotTellError(f"{text.describe(name)}, which {tp} GPUs cannot share")
+    yield width // tp * (2 if family.mlp is Mlp.GATED else 1), hidden, count
+    yield hidden, width // tp, count
+
+
+def _hidden_size(text: Fields) -> int:
+    return text.integer("hidden_size", 1, _LARGEST)
+
+
+def _with_reason(part: str, error: InputError) -> str:
+    """Without the advice to correct the config, which serving does not need."""
+    return f"{part} ({str(error).partition('; it must')[0].rstrip('.')})"
