@@ -3,10 +3,12 @@
 import json
 
 SPEC = "q_heads kv_heads head_dim page_size dtype kv_dtype causal window softcap sinks alibi batch_invariant"
+LINEAR = "n k dtype weight_dtype block_scales fp8_inputs batch_invariant"
 STALE = "table gpu subject shape"
 BUNDLE = {
     "deployments": "family specs vocab target all operators",
-    "deployments.operators": "attention sampling",
+    "deployments.operators": "attention sampling linear",
+    "deployments.operators.linear": LINEAR,
     "deployments.operators.attention": SPEC,
     "deployments.operators.sampling": "vocab dtype",
     "deployments.specs": SPEC,
@@ -19,11 +21,13 @@ BUNDLE = {
 KEYS = {
     "generate": {"": "prompt text token_ids"},
     "workspace": {
-        "": "bytes attention_bytes sampler_bytes target exact kv_dtype_source attention sampler",
+        "": "bytes attention_bytes sampler_bytes target exact kv_dtype_source attention sampler linear linear_bytes",
         "attention": f"bytes parts layers {SPEC}",
         "attention.parts": "partial_results plan",
         "sampler": "bytes parts layers vocab dtype",
         "sampler.parts": "scratch seeds",
+        "linear": f"bytes parts layers {LINEAR}",
+        "linear.parts": "partial_results inputs",
     },
     "bundle verify": {"": "ok deployments kernels bytes toolchains problems stale_tuning", **BUNDLE},
     "bundle build": {
@@ -31,7 +35,7 @@ KEYS = {
         **BUNDLE,
     },
     "doctor": {
-        "": "ok host settings coverage operations stats problems stale_tuning verdict model",
+        "": "ok host settings coverage operations stats problems notes stale_tuning verdict model",
         "model": "reason dtype dtype_source kv_dtype kv_dtype_source vllm_flags",
         "stale_tuning": STALE,
         "host": "gpu driver surefoot python torch triton transformers vllm",

@@ -69,6 +69,9 @@ PLAIN = {
     "vocab_size": 1000,
 }
 
+# The quantization_config of Qwen's and DeepSeek's fp8 checkpoints.
+FP8_BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [128, 128]}
+
 # ModelOpt's hf_quant_config.json.
 FP8_CACHE_FILE = {
     "producer": {"name": "modelopt", "version": "0.27.0"},

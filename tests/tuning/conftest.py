@@ -1,5 +1,6 @@
 import pytest
 
+from surefoot.runtime.cache import KERNELS
 from surefoot.tuning import search, subject
 
 
@@ -9,6 +10,14 @@ def cache(monkeypatch, tmp_path):
     monkeypatch.setattr(search, "_attempted", set())
     yield tmp_path / "cache"
     subject.forget_stored()
+
+
+@pytest.fixture
+def shared_kernels(cache, pytestconfig):
+    shared = pytestconfig.kernel_cache / KERNELS
+    shared.mkdir(parents=True, exist_ok=True)
+    cache.mkdir()
+    (cache / KERNELS).symlink_to(shared)
 
 
 @pytest.fixture

@@ -16,31 +16,19 @@ from surefoot.ops.sampling.api import engine as sampling_engine
 from surefoot.ops.sampling.backends import BACKENDS as SAMPLERS
 from surefoot.ops.sampling.spec import SamplingSpec
 from surefoot.ops.sampling.tuning import BackendSubject as SamplerSubject
-from surefoot.runtime.cache import KERNELS
 from surefoot.tuning import search, table, timing
-from surefoot.tuning.subject import forget_stored, key_of
+from surefoot.tuning.subject import forget_stored
 from surefoot.tuning.worker import Worker
 from tests.attention.scenario import Scenario
 from tests.integrations.models import miniature_pair
 from tests.support import DEVICE, HAS_HOPPER, capture, ints
+from tests.tuning.results import store
 from tests.tuning.test_screening import GRID
 
 GPU = gpu_of(resolve(DEVICE))
 REQUESTS = [(1, 300), (40, 90)]
 BATCHES = [[(1, 1328), (5, 18), (129, 463)], [(1, 523), (1, 37), (1, 2011)]]
-
-
-@pytest.fixture(autouse=True)
-def _kernels_from_the_shared_cache(cache, pytestconfig):
-    shared = pytestconfig.kernel_cache / KERNELS
-    shared.mkdir(parents=True, exist_ok=True)
-    cache.mkdir()
-    (cache / KERNELS).symlink_to(shared)
-
-
-def store(folder, subject, winner):
-    table.add_to(folder, {key_of(subject): table.Result(winner, 8.0, 10.0)})
-    forget_stored()
+pytestmark = pytest.mark.usefixtures("shared_kernels")
 
 
 def test_a_default_start_with_an_empty_cache_times_nothing(cache):

@@ -28,7 +28,7 @@ PageSize = Annotated[
 ServerName = Annotated[
     str | None, typer.Option("--server", help="vllm, or library for any other program that calls Surefoot.")
 ]
-BatchInvariant = Annotated[bool, typer.Option("--batch-invariant", help="The server uses batch-invariant attention.")]
+BatchInvariant = Annotated[bool, typer.Option("--batch-invariant", help="The server uses batch invariance.")]
 MaxRequests = Annotated[int, typer.Option("--max-requests", min=1, help="The most requests in a step.")]
 MaxTokens = Annotated[int, typer.Option("--max-tokens", min=1, help="The most new tokens in a step.")]
 MaxContext = Annotated[int, typer.Option("--max-context", min=1, help="The most keys in a request.")]

@@ -14,6 +14,7 @@ from surefoot.errors import InputError, SurefootError
 if TYPE_CHECKING:
     from surefoot.deploy.deployment import Deployment
     from surefoot.tuning.search import Outcome
+    from surefoot.tuning.subject import Subject
 
 _INTERRUPTED = 130  # as a shell reports Ctrl-C
 _LONGEST_BUDGET = 86_400
@@ -30,14 +31,23 @@ def tune(
     ] = None,
     out: Annotated[str | None, typer.Option(metavar="DIR", help="Also put the results in this bundle.")] = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Repeat the trials that an earlier run made.")] = False,
+    operators: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--operator", metavar="NAME", help="Tune only this. May repeat. Default: those that integrations call."
+        ),
+    ] = None,
     tp: options.Tp = 1,
     dtype: options.Dtype = "auto",
     kv_dtype: options.KvDtype = "auto",
     page_size: options.PageSize = 16,
+    batch_invariant: options.BatchInvariant = False,
     as_json: options.Json = False,
 ) -> None:
     """Time other tiles and backends against the defaults, and store those that are clearly faster on this GPU."""
     from surefoot.deploy.deployment import Deployment
+    from surefoot.deploy.tuning import subjects_of
+    from surefoot.ops import NAMES
     from surefoot.runtime.finder import check_start_up
 
     check_start_up()
@@ -47,15 +57,20 @@ def tune(
         raise InputError("--explain times and stores nothing, so it takes neither --out nor --fresh.")
     if target is not None and not explain:
         raise InputError("Trials run on this host's GPU. --target goes only with --explain.")
+    if unknown := [name for name in operators or () if name not in NAMES]:
+        raise InputError(f"--operator is {unknown[0]!r}; it must be one of {', '.join(NAMES)}.")
     folder = None if out is None else options.parse_folder("--out", out)
     gpu = options.local_gpu() if target is None else options.parse_target(target)
     if gpu is None and not explain:
         raise SurefootError("Tuning times kernels, and PyTorch sees no GPU here. --explain needs none.")
     deployment = Deployment.of(
-        options.model_from(model, tp, dtype, kv_dtype, page_size), gpu or options.parse_target("h100")
+        options.model_from(model, tp, dtype, kv_dtype, page_size, batch_invariant), gpu or options.parse_target("h100")
     )
+    subjects = subjects_of(deployment, operators or ())
+    if not subjects:
+        raise InputError(f"There is nothing to tune on {deployment.gpu.name}: these operators have no choice to make.")
     try:
-        outcomes = _screen(deployment, budget) if explain else _tune(deployment, budget, fresh, folder)
+        outcomes = _screen(subjects, budget) if explain else _tune(deployment, subjects, budget, fresh, folder)
     except KeyboardInterrupt:
         log("Interrupted. The same command resumes where this stopped.")
         raise typer.Exit(_INTERRUPTED) from None
@@ -72,12 +87,11 @@ def tune(
         raise SurefootError(f"The default could not be timed for {', '.join(failed)}, so nothing was stored for that.")
 
 
-def _screen(deployment: "Deployment", budget: float) -> "list[Outcome]":
-    from surefoot.deploy.tuning import subjects_of
+def _screen(subjects: "list[Subject]", budget: float) -> "list[Outcome]":
     from surefoot.tuning.screening import build_all, screen
     from surefoot.tuning.search import Outcome
 
-    subjects, outcomes = subjects_of(deployment), []
+    outcomes = []
     builds = build_all(subjects, time.monotonic() + budget, log)
     for subject in subjects:
         screened = screen(subject.candidates(), subject.gpu, builds)
@@ -86,9 +100,10 @@ def _screen(deployment: "Deployment", budget: float) -> "list[Outcome]":
     return outcomes
 
 
-def _tune(deployment: "Deployment", budget: float, fresh: bool, folder: Path | None) -> "list[Outcome]":
+def _tune(
+    deployment: "Deployment", subjects: "list[Subject]", budget: float, fresh: bool, folder: Path | None
+) -> "list[Outcome]":
     from surefoot.deploy import bundle, wheel
-    from surefoot.deploy.tuning import subjects_of
     from surefoot.devices import resolve
     from surefoot.tuning import search, table
     from surefoot.tuning.subject import key_of
@@ -96,7 +111,7 @@ def _tune(deployment: "Deployment", budget: float, fresh: bool, folder: Path | N
     target = folder and options.bundle_target(deployment.gpu)
     if folder:
         bundle.open_for_building(folder)
-    outcomes = list(search.tune(subjects_of(deployment), resolve("cuda"), search.Run(budget, fresh, progress=log)))
+    outcomes = list(search.tune(subjects, resolve("cuda"), search.Run(budget, fresh, progress=log)))
     results = {key_of(outcome.subject): outcome.result for outcome in outcomes if outcome.result}
     if folder and target:
         log(f"Adding the model's kernels and the results to {folder}")

@@ -1,6 +1,6 @@
 """What there is to tune for a deployment, the kernels that its stored winners need, and the results gone stale."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,9 +20,17 @@ class StaleResult(NamedTuple):
         return f"{self.subject} ({self.shape}) on {self.gpu}, in {self.table}"
 
 
-def subjects_of(deployment: Deployment) -> list[Subject]:
-    """Layers that differ in nothing that the kernels' speed depends on are tuned once."""
-    return _distinct(each for operator, spec in deployment for each in operator.subjects(spec, deployment.gpu))
+def subjects_of(deployment: Deployment, names: Collection[str] = ()) -> list[Subject]:
+    """Those of the operators with these names, or with no names, of all but the optional ones.
+
+    Layers that differ in nothing that the kernels' speed depends on are tuned once.
+    """
+    specs = (
+        [(operator, spec) for operator, spec in deployment if operator.name in names]
+        if names
+        else deployment.required()
+    )
+    return _distinct(each for operator, spec in specs for each in operator.subjects(spec, deployment.gpu))
 
 
 def winning_variants(deployment: Deployment, results: Mapping[table.Key, table.Result]) -> list[Variant]:

@@ -14,7 +14,9 @@ from surefoot.ops.linear.backends.workspace import lay_out
 from surefoot.ops.linear.catalogue import catalogue
 from surefoot.ops.linear.self_test import K, N, SampleLayer, check_linear
 from surefoot.ops.linear.spec import E4M3, K_MULTIPLE, MAX_SIZE, LinearSpec
+from surefoot.ops.linear.tuning.subjects import subjects_for
 from surefoot.ops.model import LinearLayer, Model
+from surefoot.tuning.subject import Subject
 
 
 class LinearLayers(Operator[LinearSpec, SampleLayer]):
@@ -56,6 +58,10 @@ class LinearLayers(Operator[LinearSpec, SampleLayer]):
 
     def self_test(self, server: SampleLayer) -> str | None:
         return check_linear(server)
+
+    def subjects(self, spec: LinearSpec, gpu: Gpu) -> Sequence[Subject]:
+        able = [each.name for each in BACKENDS.supporting(spec, gpu)]
+        return subjects_for(spec, gpu, named if (named := BACKENDS.named_by_setting()) in able else able[0])
 
 
 def _fits(layer: LinearLayer) -> bool:

@@ -8,6 +8,7 @@ from surefoot.ops.linear.kernels.arguments import E4M3_MAX, SCALE_BLOCK
 from surefoot.ops.linear.spec import LinearSpec
 from surefoot.ops.linear.weight import Weight
 from surefoot.runtime.variant import ceil_div
+from surefoot.tuning.search import within_a_call
 
 #: The last tile and the last block of scales are partial, and k is long enough to be split.
 N, K = 136, 1040
@@ -32,15 +33,16 @@ class SampleLayer:
             weight = Weight.fp8(values, scales.to(device), block)
         else:
             weight = Weight.dense(values)
-        self.linear = Linear(
-            weight,
-            bias=self.bias.to(device),
-            dtype=spec.dtype,
-            max_tokens=max(_TOKENS),
-            fp8_inputs=spec.fp8_inputs,
-            batch_invariant=spec.batch_invariant,
-        )
-        self.backend, self._choice = self.linear.backend, choose_backend("auto", spec, values)
+        with within_a_call():  # no model has this shape, so it is not worth tuning
+            self.linear = Linear(
+                weight,
+                bias=self.bias.to(device),
+                dtype=spec.dtype,
+                max_tokens=max(_TOKENS),
+                fp8_inputs=spec.fp8_inputs,
+                batch_invariant=spec.batch_invariant,
+            )
+            self.backend, self._choice = self.linear.backend, choose_backend("auto", spec, values)
 
     def explain(self) -> str:
         """Without the plans, which would be others for a model's own shapes."""

@@ -10,10 +10,12 @@ from surefoot.devices import gpu_of
 from surefoot.ops.linear.backends import BACKENDS
 from surefoot.ops.linear.backends.base import Layer, LinearBackend, is_aligned
 from surefoot.ops.linear.spec import LinearSpec
+from surefoot.ops.linear.tuning.subjects import WITH_PLANS, subjects_for, winners_for
 from surefoot.ops.linear.weight import Stored
 from surefoot.ops.recording import record
 from surefoot.runtime.backends import Choice, Fit
 from surefoot.runtime.opaque import opaque
+from surefoot.tuning.search import choose_after_tuning
 
 
 class Engine(NamedTuple):
@@ -32,7 +34,8 @@ def choose_backend(asked: str, spec: LinearSpec, values: Tensor) -> Choice:
             "read only rows that are contiguous and aligned to 16 bytes"
         )
         fits |= {name: misaligned for name, fit in fits.items() if name != "torch" and not fit.unsupported_reason}
-    return BACKENDS.choose(asked, fits)
+    choice = BACKENDS.choose(asked, fits)
+    return choose_after_tuning(lambda: choice, lambda gpu, _: subjects_for(spec, gpu, choice.name), values.device)
 
 
 @functools.cache
@@ -40,7 +43,11 @@ def engine_for(name: str, spec: LinearSpec, max_tokens: int, device: torch.devic
     """On the backend of that name. Loads every kernel that the spec can need."""
     record(spec)
     key = repr((spec, max_tokens, str(device), name))
-    return _ENGINES.setdefault(key, Engine(key, BACKENDS[name](spec, max_tokens, device)))
+    if name in WITH_PLANS:
+        backend: LinearBackend = WITH_PLANS[name](spec, max_tokens, device, winners_for(spec, gpu_of(device), name))
+    else:
+        backend = BACKENDS[name](spec, max_tokens, device)
+    return _ENGINES.setdefault(key, Engine(key, backend))
 
 
 @opaque("linear", mutates=["workspace", "out"])

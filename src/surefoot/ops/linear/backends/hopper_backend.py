@@ -74,8 +74,8 @@ class HopperBackend(KernelBackend):
         )
 
     @classmethod
-    def plan(cls, spec: LinearSpec, gpu: Gpu, tokens: int, aligned: bool = True) -> Plan:
-        return hopper_tiles.fastest_plan(spec, gpu, tokens, aligned)
+    def plans(cls, spec: LinearSpec, gpu: Gpu, tokens: int, aligned: bool = True) -> list[Plan]:
+        return [hopper_tiles.fastest_plan(spec, gpu, tokens, aligned)]
 
     @classmethod
     def prefers_cublas(cls, spec: LinearSpec, gpu: Gpu, tokens: int) -> bool:

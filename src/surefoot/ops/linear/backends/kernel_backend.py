@@ -12,6 +12,7 @@ from surefoot.devices import Gpu, gpu_of
 from surefoot.ops.linear.backends import cublas
 from surefoot.ops.linear.backends.base import Layer, LinearBackend, Multiply, row_stride
 from surefoot.ops.linear.backends.plans import Plan, Tile
+from surefoot.ops.linear.backends.tuned import Winners, fastest
 from surefoot.ops.linear.backends.variants import combine_variant, quantize_variant, rounds_inputs
 from surefoot.ops.linear.backends.workspace import STAGED_TOKENS, lay_out
 from surefoot.ops.linear.kernels.arguments import COMBINE_COLUMNS, QUANTIZE_COLUMNS, Schedule, Sizes
@@ -44,8 +45,13 @@ class KernelBackend(LinearBackend):
 
     @classmethod
     @abstractmethod
+    def plans(cls, spec: LinearSpec, gpu: Gpu, tokens: int, aligned: bool = True) -> list[Plan]:
+        """Tuning's candidates, fastest first by estimate. ``aligned``: whether the result's rows are, to 16 bytes."""
+
+    @classmethod
     def plan(cls, spec: LinearSpec, gpu: Gpu, tokens: int, aligned: bool = True) -> Plan:
-        """The fastest, by estimate. ``aligned`` says whether the result's rows are, to 16 bytes."""
+        """What runs when nothing is tuned."""
+        return cls.plans(spec, gpu, tokens, aligned)[0]
 
     @classmethod
     @abstractmethod
@@ -60,9 +66,9 @@ class KernelBackend(LinearBackend):
     def variants(cls, spec: LinearSpec, gpu: Gpu) -> list[Variant]:
         return list(dict.fromkeys(each for tile in cls.tiles(spec, gpu) for each in cls.chain(spec, tile, True, gpu)))
 
-    def __init__(self, spec: LinearSpec, max_tokens: int, device: torch.device) -> None:
+    def __init__(self, spec: LinearSpec, max_tokens: int, device: torch.device, winners: Winners | None = None) -> None:
         super().__init__(spec, max_tokens, device)
-        self.gpu, self.layout = gpu_of(device), lay_out(spec, max_tokens)
+        self.gpu, self.layout, self.winners = gpu_of(device), lay_out(spec, max_tokens), winners or {}
         kinds = [(tile, is_split) for tile in self.tiles(spec, self.gpu) for is_split in (False, True)]
         launchers = _launchers(device, *(self.chain(spec, *kind, self.gpu) for kind in kinds))
         self._launchers: Mapping[tuple[Tile, bool], Launcher] = dict(zip(kinds, launchers, strict=True))
@@ -86,7 +92,7 @@ class KernelBackend(LinearBackend):
         return Launch(plan, launcher, in_order, Sizes(tokens, spec.n, spec.k), schedule)
 
     def _planned_launch(self, tokens: int, aligned: bool) -> Launch:
-        return self.launch_of(self.plan(self.spec, self.gpu, tokens, aligned), tokens)
+        return self.launch_of(fastest(self.plans(self.spec, self.gpu, tokens, aligned), tokens, self.winners), tokens)
 
     def _uses_cublas(self, tokens: int) -> bool:
         return self.gpu.is_real and not self.spec.batch_invariant and self.prefers_cublas(self.spec, self.gpu, tokens)
@@ -147,6 +153,7 @@ class Kernels:
         for how, run in groupby(counts, self._describe):
             first, *others = run
             lines.append(f"at {first:,}{f' to {others[-1]:,}' if others else ''} tokens: {how}")
+        lines += (f"{band.describe()} are tuned: {found.evidence}" for band, found in backend.winners.items())
         if spec.fp8_inputs and not rounds_inputs(spec, backend.gpu):
             lines.append(f"x is not rounded, since {backend.gpu.name} cannot multiply e4m3")
         return lines

@@ -56,14 +56,21 @@ class TritonBackend(KernelBackend):
         return Variant(f"{KERNELS}.gemm", "gemm", declared, constants, tile.warps, max(stages, 1), strict=True)
 
     @classmethod
-    def plan(cls, spec: LinearSpec, gpu: Gpu, tokens: int, aligned: bool = True) -> Plan:
-        """The smallest tile that holds the tokens. k is split until every SM has an item."""
+    def plans(cls, spec: LinearSpec, gpu: Gpu, tokens: int, aligned: bool = True) -> list[Plan]:
+        """The smallest tile that holds the tokens, with k split until every SM has an item.
+
+        Then that tile with more and with fewer splits, and the tiles beside it.
+        """
         tiles = cls.tiles(spec, gpu)
-        tile = next((each for each in tiles if tokens <= each.block_m), tiles[-1])
-        items = ceil_div(tokens, tile.block_m) * ceil_div(spec.n, tile.block_n)
-        return Plan(
-            tile, tile.block_n, max(1, min(gpu.sms // items, spec.k // _LEAST_SPLIT, most_splits(spec, tokens)))
-        )
+        place = next((place for place, each in enumerate(tiles) if tokens <= each.block_m), len(tiles) - 1)
+
+        def filling(tile: PortableTile, waves: float) -> Plan:
+            items = ceil_div(tokens, tile.block_m) * ceil_div(spec.n, tile.block_n)
+            splits = min(int(waves * gpu.sms) // items, spec.k // _LEAST_SPLIT, most_splits(spec, tokens))
+            return Plan(tile, tile.block_n, max(1, splits))
+
+        own = (filling(tiles[place], waves) for waves in (1, 2, 4, 0.5))
+        return list(dict.fromkeys((*own, *(filling(tile, 1) for tile in tiles[max(0, place - 1) : place + 2]))))
 
     @classmethod
     def prefers_cublas(cls, spec: LinearSpec, gpu: Gpu, tokens: int) -> bool:
