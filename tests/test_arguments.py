@@ -9,6 +9,7 @@ import torch
 
 import surefoot as sf
 from tests.attention.scenario import Scenario
+from tests.linear.case import Case
 from tests.support import DEVICE, HALF, ints
 
 
@@ -42,6 +43,21 @@ def test_sampling_takes_numpy_scalars(backend):
     expected = sampler(logits, **{name: value.item() for name, value in given.items()})
     assert torch.equal(sampler(logits, **given), expected)
     assert torch.equal(sf.sample(logits, **given, backend=backend), expected)
+
+
+@pytest.mark.filterwarnings("error:overflow")
+def test_a_linear_layer_takes_numpy_scalars(backend):
+    case = Case("tensor-static")
+    given = {"max_tokens": numpy.int8(100), "input_scale": numpy.float16(0.125)}
+    given |= {"fp8_inputs": numpy.True_, "batch_invariant": numpy.False_}
+    plain = {name: value.item() for name, value in given.items()}
+    first, second = (
+        sf.Linear(sf.Weight.fp8(case.values, scale), dtype=HALF, backend=backend, **options)
+        for scale, options in ((numpy.float32(0.75), given), (0.75, plain))
+    )
+    x = case.inputs(3)
+    assert torch.equal(first(x), second(x))
+    assert first._engine.key == second._engine.key  # which names it in a compiled graph
 
 
 def test_a_temperature_beyond_float32_counts_as_the_highest(backend):

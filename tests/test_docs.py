@@ -18,6 +18,7 @@ ROOT = Path(__file__).parent.parent
         "README.md",
         "docs/attention.md",
         "docs/sampling.md",
+        "docs/linear.md",
         "docs/flashinfer.md",
         "docs/tuning.md",
         pytest.param("docs/transformers.md", marks=pytest.mark.hub),

@@ -10,6 +10,7 @@ import torch
 
 import surefoot as sf
 from tests.attention.scenario import Scenario
+from tests.linear.case import Case
 from tests.support import DEVICE, HAS_GPU, ints
 
 STEPS = 500 if HAS_GPU else 10
@@ -42,6 +43,42 @@ def test_threads_start_together_and_serve_their_own_streams(backend, nothing_loa
         for step, (out, tokens) in enumerate(results):
             assert torch.equal(out, results[0][0])
             assert torch.equal(tokens, sf.sample(rows, positions=step, **filters))
+
+
+@pytest.mark.parametrize("backend", ["auto", pytest.param("triton", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("form", ["dense", "block-dynamic"])
+def test_threads_build_linear_layers_together_and_serve_their_own_streams(backend, form):
+    """The layers are alike, so they share an engine. On a GPU, a dense layer's 300 tokens go to cuBLAS."""
+    cases = [Case(form, 88, 2064, exact=True) for _ in range(3)]
+    inputs = [[case.inputs(tokens) for tokens in (1, 20, 300)] for case in cases]
+    streams, start = [None, *(torch.cuda.Stream() if HAS_GPU else None for _ in range(2))], threading.Barrier(3)
+    getattr(torch, DEVICE).synchronize()
+
+    def serve(case, batches, stream):
+        start.wait()
+        if stream is not None:
+            torch.cuda.set_stream(stream)
+        linear = case.layer(backend)
+        return [linear(batches[step % 3]) for step in range(STEPS)]
+
+    with ThreadPoolExecutor(3) as pool:
+        served = list(pool.map(serve, cases, inputs, streams))
+    getattr(torch, DEVICE).synchronize()
+    for case, batches, results in zip(cases, inputs, served, strict=True):
+        for place, x in enumerate(batches):
+            case.assert_matches(x, results[place])
+            assert all(torch.equal(y, results[place]) for y in results[place::3])
+    assert torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction
+
+
+@pytest.mark.gpu
+def test_a_linear_layer_can_be_a_thread_s_first_use_of_cuda():
+    case = Case("block-dynamic", exact=True)
+    linear, x = case.layer(), case.inputs(20)
+    out = x.new_zeros(20, case.n)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(linear, x, out).result()
+    case.assert_matches(x, out)
 
 
 @pytest.mark.gpu

@@ -15,6 +15,7 @@ import surefoot as sf
 from surefoot.ops.attention.backends import worklist_backend
 from surefoot.ops.attention.backends.tensors import block_table_of
 from tests.attention.scenario import Scenario
+from tests.linear.case import FORMATS, Case
 from tests.reliability import cases
 from tests.reliability.bounds import checked_accesses
 from tests.sampling.rows import KINDS, make_row
@@ -97,3 +98,21 @@ def test_sampling(block, seeds):
                 chains, _ = sf.verify_draft(logits, tokens, dice.choice([probs, None]), **filters)
             for ids in (drawn, chains, report.top_ids):
                 assert ((ids >= -1) & (ids < vocab)).all()
+
+
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
+def test_linear(block, seeds):
+    """Every tensor ends where its last element does, and the workspace is no larger than these tokens need."""
+    for seed in seeds:
+        with cases.seeded(seed) as dice:
+            tokens, n = (1 + cases.spread(dice, most) for most in ((600, 3000) if HAS_GPU else (8, 140)))
+            n, k = dice.choice([n, n + -n % 8]), 16 + 16 * cases.spread(dice, 300 if HAS_GPU else 70)
+            case = Case(FORMATS[seed * 3 % len(FORMATS)], n, k)
+            x, backend = case.inputs(tokens), dice.choice(["auto", "auto", "triton"]) if HAS_GPU else "triton"
+            case.values = spoilt(dice, case.values.float()).to(case.values.dtype)
+            for tensor in (x, case.scales, case.input_scale, case.bias):
+                if tensor is not None:
+                    spoilt(dice, tensor)
+            with watched():
+                case.layer(backend, max_tokens=tokens, batch_invariant=dice.random() < 0.3)(x)
+            getattr(torch, DEVICE).synchronize()  # where a fault would be raised

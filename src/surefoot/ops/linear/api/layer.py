@@ -41,6 +41,8 @@ class Linear:
     ) -> None:
         spec = self._spec = _spec_of(weight, dtype, fp8_inputs, batch_invariant)
         self.weight, self.dtype, self.device = weight, dtype, weight.device
+        if self.device.type == "meta":
+            raise InputError("weight is on meta, so it has no values; only Linear.workspace_needed takes such a one.")
         self.max_tokens = checks.integer("max_tokens", max_tokens, 1, MAX_TOKENS)
         if bias is not None:
             checks.tensor("bias", bias, (spec.n,), list(dict.fromkeys((dtype, torch.float32))), self.device)
@@ -108,8 +110,14 @@ class Linear:
             checks.unit_stride("out", out)
             if tokens > 1 and out.stride(0) < shape[1]:
                 raise InputError(f"out has strides {list(out.stride())}, so its rows overlap. Use .contiguous().")
-        if out is x and tokens:
-            raise InputError("out is x, which is still being read when the first results are written.")
+        if tokens and (out is x if torch.compiler.is_compiling() else _surely_overlap(x, out)):
+            raise InputError("out overlaps x, which is still being read when the first results are written.")
+
+
+def _surely_overlap(x: torch.Tensor, out: torch.Tensor) -> bool:
+    """Strided rows may lie between each other, so for those only the same start counts."""
+    distance = out.data_ptr() - x.data_ptr()
+    return -out.nbytes < distance < x.nbytes and (not distance or (x.is_contiguous() and out.is_contiguous()))
 
 
 def _spec_of(weight: Weight, dtype: torch.dtype, fp8_inputs: bool, batch_invariant: bool) -> LinearSpec:

@@ -1,5 +1,6 @@
 """cuBLAS, through PyTorch, for the large 16-bit products at which it is fastest."""
 
+import functools
 import threading
 
 import torch
@@ -21,18 +22,21 @@ def serves(layer: Layer, dtype: torch.dtype) -> bool:
 
 
 class Cublas:
-    """By default PyTorch lets it add the splits of k in 16 bits. That is one setting for the whole process, so it is
-    turned off for just the length of a call."""
+    """By default PyTorch lets it add the splits of k in 16 bits, and on request all of a sum in float16. Those are
+    settings for the whole process, so they are turned off for just the length of a call."""
 
     def __init__(self, layer: Layer) -> None:
         self._transposed, self._bias = layer.weight.values.T, layer.bias
         setting = _SETTINGS[self._transposed.dtype]
         self._get, self._set = (getattr(torch._C, f"_{verb}_cublas_{setting}") for verb in ("get", "set"))
+        _start(self._transposed.device, self._transposed.dtype, threading.get_ident())
 
     def __call__(self, x: torch.Tensor, out: torch.Tensor) -> None:
         with _lock, torch._C._InferenceMode(True):
             reduced, splits_k = self._get()
+            sums_in_float16 = torch._C._get_cublas_allow_fp16_accumulation()
             self._set(False, splits_k)
+            torch._C._set_cublas_allow_fp16_accumulation(False)
             try:
                 if self._bias is None:
                     torch.mm(x, self._transposed, out=out)
@@ -40,3 +44,11 @@ class Cublas:
                     torch.addmm(self._bias, x, self._transposed, out=out)
             finally:
                 self._set(reduced, splits_k)
+                torch._C._set_cublas_allow_fp16_accumulation(sums_in_float16)
+
+
+@functools.cache
+def _start(device: torch.device, dtype: torch.dtype, thread: int) -> None:
+    """A thread's first product makes its handle and takes a workspace, so it must not be one in a CUDA graph."""
+    zeros = torch.zeros(16, 16, dtype=dtype, device=device)
+    torch.addmm(zeros[0], zeros, torch.mm(zeros, zeros))
