@@ -46,12 +46,49 @@ def test_the_cpu_comparison_needs_no_gpu(surefoot):
     assert all(timing["us"] == timing["wall_us"] > 0 for timing in result["timings"].values())
 
 
+def test_linear_layers_on_the_cpu_are_timed_and_summarised_beside_the_json(surefoot):
+    status, out, err = surefoot("bench", "--case", "cpu-linear-*-3", "--repeats", 1, "--rival", "pytorch*", "--json")
+    results = {
+        result["case"]: result["timings"] for result in (read_report("bench", each) for each in out.splitlines())
+    }
+    assert status == 0
+    assert len(results) == 4
+    assert all(timings["surefoot"]["us"] > 0 for timings in results.values())
+    assert results["cpu-linear-bf16-small-3"]["pytorch"]["us"] > 0
+    assert results["cpu-linear-block-small-3"]["pytorch-scaled-mm"]["problem"].startswith("cannot serve: ")
+    assert "bf16 at 3 1 of 1" in " ".join(err.split())
+
+
+def test_with_no_repeats_it_checks_and_does_not_time(surefoot):
+    status, out, _ = surefoot("bench", "--case", "cpu-linear-bf16-*-3", "--repeats", 0, "--rival", "none", "--json")
+    ours = read_report("bench", out)["timings"]["surefoot"]
+    assert (status, ours["us"], ours["problem"]) == (0, None, None)
+    assert 0 < ours["error"] < 0.002
+
+
+def test_a_long_group_is_named_and_not_listed(surefoot):
+    status, _, err = surefoot("bench", "--case", "cliffs-nope")
+    assert status == 1
+    assert "the group cliffs-block (cliffs-block-" in err
+    assert err.count("cliffs-block-") == 2
+
+
+@pytest.mark.gpu
+def test_linear_layers_are_timed_on_the_gpu_and_on_the_host(surefoot):
+    cases = "--case", "linear-*-qkv-30b-16", "--case", "linear-bf16-qkv-30b-4096"
+    status, out, _ = surefoot("bench", *cases, "--rival", "pytorch", "--repeats", 1, "--json")
+    ours = [read_report("bench", line)["timings"]["surefoot"] for line in out.splitlines()]
+    assert (status, len(ours)) == (0, 5)
+    assert all(timing["us"] > 0 and timing["host_us"] > 0 for timing in ours)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["chart.txt"], "must end in .svg"),
         (["nowhere/chart.svg"], "folder that exists"),
         (["chart.svg", "--rival", "none"], "none was chosen"),
+        (["chart.svg", "--repeats", "0"], "takes none"),
     ],
 )
 def test_a_chart_that_could_not_be_drawn_is_refused_before_the_run(surefoot, arguments, message):

@@ -14,8 +14,12 @@ from surefoot.ops.benchmark import OURS
 _COMPUTE_BOUND = 100  # operations per byte, past which a case is rated in TFLOP/s
 
 
+def plain_console(to_stderr: bool = False) -> Console:
+    return Console(markup=False, highlight=False, width=240, stderr=to_stderr)
+
+
 def print_tables(results: Sequence[Result]) -> None:
-    console = Console(markup=False, highlight=False, width=240)
+    console = plain_console()
     for group, members in groupby(results, key=lambda result: result.group):
         console.print(
             f"\n{group}: µs per call. A ratio is the rival's time over Surefoot's; above 1, Surefoot is faster."
@@ -25,9 +29,9 @@ def print_tables(results: Sequence[Result]) -> None:
 
 def problems(results: Sequence[Result]) -> Iterator[str]:
     for result in results:
-        yield from (
-            f"{result.case}, {name}: {timing.problem}" for name, timing in result.timings.items() if timing.problem
-        )
+        for name, timing in result.timings.items():
+            if timing.problem and not timing.was_refused:
+                yield f"{result.case}, {name}: {timing.problem}"
 
 
 def rivals_in(results: Sequence[Result]) -> list[str]:
@@ -48,7 +52,9 @@ def _table(results: list[Result]) -> Table:
 
 
 def _time(timing: Timing) -> str:
-    return "failed" if timing.us is None else f"{timing.us:.1f}"
+    if timing.us is not None:
+        return f"{timing.us:.1f}"
+    return "cannot serve" if timing.was_refused else "failed" if timing.problem else "not timed"
 
 
 def _rate(result: Result) -> str:

@@ -12,9 +12,10 @@ from surefoot.bench import cold_start
 from surefoot.bench.host_time import host_time
 from surefoot.bench.workloads import Entry, suites
 from surefoot.errors import InputError
-from surefoot.ops.benchmark import OURS, Case, Contender, Suite
+from surefoot.ops.benchmark import OURS, CannotServe, Case, Contender, Effort, Suite
 from surefoot.tuning import timing
 
+_CANNOT_SERVE = "cannot serve"
 _PLANS = 16  # in the graph that times them
 _PACKAGES = {"fa3": "vllm", "pytorch": "torch"}  # by a name's first word, where that is not the package's name
 
@@ -26,6 +27,11 @@ class Timing:
     error: float | None = None  # as the case's `check` measures it
     problem: str | None = None  # why there is no time
     wall_us: float | None = None  # where the suite asks for it
+
+    @property
+    def was_refused(self) -> bool:
+        """The library does not take the case, which is no failure."""
+        return self.problem is not None and self.problem.startswith(_CANNOT_SERVE)
 
 
 @dataclass
@@ -55,7 +61,8 @@ def _is_installed(library: str) -> bool:
     return importlib.util.find_spec(_PACKAGES.get(library, library)) is not None
 
 
-def run(entry: Entry, rivals: Sequence[str], repeats: int) -> Result:
+def run(entry: Entry, rivals: Sequence[str], repeats: int | None) -> Result:
+    """With no ``repeats`` the suite chooses. With 0 the contenders are only built and checked."""
     torch.cuda.empty_cache()
     torch.manual_seed(0)
     workload, suite = entry
@@ -63,11 +70,15 @@ def run(entry: Entry, rivals: Sequence[str], repeats: int) -> Result:
     timings = result.timings
     if suite is None:
         with _noting_failure(timings, OURS):
-            timings[OURS] = Timing(us=1e6 * cold_start.median_seconds(repeats))
+            starts = Effort().repeats if repeats is None else repeats
+            timings[OURS] = Timing(us=1e6 * cold_start.median_seconds(starts) if starts else None)
         return result
 
-    case = suite.case(workload)
+    case, effort = suite.case(workload), suite.effort(workload)
     contenders = _checked(case, suite, rivals, timings)
+    repeats = effort.repeats if repeats is None else repeats
+    if not repeats:
+        return result
     if suite.on_cpu:
         for name, time in timing.wall_times(
             contenders, case.layers, repeats, case.reset, torch.cpu.synchronize
@@ -76,6 +87,8 @@ def run(entry: Entry, rivals: Sequence[str], repeats: int) -> Result:
         return result
 
     contenders = _time_on_gpu(case, contenders, timings, repeats)
+    for name, contender in contenders.items() if effort.host_time else ():
+        timings[name].host_us = host_time(contender, case.layers, case.reset)
     # Not in turns: a rival's Python would push this one's out of the CPU's caches.
     for name, contender in contenders.items() if suite.wall_time else ():
         alone = timing.wall_times({name: contender}, case.layers, repeats, case.reset, torch.cuda.synchronize)
@@ -104,14 +117,13 @@ def _checked(case: Case, suite: Suite, rivals: Sequence[str], timings: dict[str,
 def _time_on_gpu(
     case: Case, contenders: dict[str, Contender], timings: dict[str, Timing], repeats: int
 ) -> dict[str, Contender]:
-    """Fills in the graph and host times. Returns the contenders that could be captured."""
+    """Fills in the graphs' times. Returns the contenders that could be captured."""
     graphs = {}
     for name, contender in contenders.items():
         with _noting_failure(timings, name):
             graphs[name] = timing.capture(contender, case.layers)
     for name, time in timing.graph_times(graphs, case.layers, repeats, case.reset).items():
         timings[name].us = time.median
-        timings[name].host_us = host_time(contenders[name], case.layers, case.reset)
     return {name: contenders[name] for name in graphs}
 
 
@@ -119,5 +131,7 @@ def _time_on_gpu(
 def _noting_failure(timings: dict[str, Timing], name: str) -> Iterator[None]:
     try:
         yield
+    except CannotServe as reason:
+        timings[name] = Timing(problem=f"{_CANNOT_SERVE}: {reason}")
     except Exception as failure:  # one library's failure must not cost the others their figures
         timings[name] = Timing(problem=f"{type(failure).__name__}: {str(failure)[:300]}")

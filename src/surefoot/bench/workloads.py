@@ -1,13 +1,16 @@
 """The workloads that a run may choose from: every operator's, and the cold start."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from itertools import groupby
 from typing import NamedTuple
 
 from surefoot.errors import InputError
 from surefoot.ops import operators
 from surefoot.ops.benchmark import Suite, Workload
+
+_MOST_NAMES = 60  # of a group, in a message
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ def suites() -> list[Suite]:
 
 def select(patterns: Sequence[str]) -> list[Entry]:
     def is_offered(workload: Workload, suite: Suite) -> bool:
-        return not suite.on_request or any(pattern.startswith(workload.group) for pattern in patterns)
+        return not suite.on_request or any(pattern.startswith(workload.group.split("-")[0]) for pattern in patterns)
 
     def matches(entry: Entry, pattern: str) -> bool:
         return fnmatchcase(entry.workload.name, pattern) or entry.workload.group == pattern
@@ -44,7 +47,11 @@ def select(patterns: Sequence[str]) -> list[Entry]:
     entries.append(Entry(ColdStart(), None))
     for pattern in patterns:
         if not any(matches(entry, pattern) for entry in entries):
-            raise InputError(
-                f"--case {pattern!r} matches none of: {', '.join(each.workload.name for each in entries)}."
-            )
+            raise InputError(f"--case {pattern!r} matches none of: {', '.join(_names(entries))}.")
     return [entry for entry in entries if any(matches(entry, pattern) for pattern in patterns)]
+
+
+def _names(entries: Sequence[Entry]) -> Iterator[str]:
+    for group, members in groupby(entries, key=lambda entry: entry.workload.group):
+        names = [entry.workload.name for entry in members]
+        yield from names if len(names) <= _MOST_NAMES else [f"the group {group} ({names[0]} to {names[-1]})"]

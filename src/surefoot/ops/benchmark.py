@@ -11,6 +11,17 @@ OURS = "surefoot"
 Contender = Callable[[int], Tensor]
 
 
+class CannotServe(Exception):
+    """Raised in place of a contender by a library that takes such cases, but not this one. It says why."""
+
+
+class Effort(NamedTuple):
+    """How closely a workload is measured."""
+
+    repeats: int = 15  # unless the user says
+    host_time: bool = True
+
+
 class Workload(Protocol):
     @property
     def name(self) -> str: ...
@@ -44,4 +55,6 @@ class Suite(NamedTuple):
     plan: Callable[[Any], Callable[[], None]] | None = None  # given a case: Surefoot's work once a step, timed apart
     wall_time: bool = False  # is also taken, outside a graph
     on_cpu: bool = False
-    on_request: bool = False  # it runs only when a pattern begins with its group's name
+    on_request: bool = False  # it runs only when a pattern begins with the first word of its group's name
+    effort: Callable[[Any], Effort] = lambda _: Effort()  # given a workload
+    summary_row: Callable[[Any], str] | None = None  # given a workload: the label of those that it is averaged with

@@ -8,6 +8,7 @@ import torch
 
 from surefoot.devices import Gpu
 from surefoot.ops.base import Buffer, Operator
+from surefoot.ops.benchmark import Suite
 from surefoot.ops.limits import Limits
 from surefoot.ops.linear.backends import BACKENDS
 from surefoot.ops.linear.backends.workspace import lay_out
@@ -62,6 +63,11 @@ class LinearLayers(Operator[LinearSpec, SampleLayer]):
     def subjects(self, spec: LinearSpec, gpu: Gpu) -> Sequence[Subject]:
         able = [each.name for each in BACKENDS.supporting(spec, gpu)]
         return subjects_for(spec, gpu, named if (named := BACKENDS.named_by_setting()) in able else able[0])
+
+    def benchmarks(self) -> Sequence[Suite]:
+        from surefoot.ops.linear.bench.suites import SUITES
+
+        return SUITES
 
 
 def _fits(layer: LinearLayer) -> bool:
