@@ -131,7 +131,7 @@ def test_the_setting_replaces_auto_but_not_a_named_backend(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "compiler"), [("auto", "inductor" if HAS_GPU else "aot_eager"), ("triton", "aot_eager")]
+    ("name", "compiler"), [pytest.param("auto", "inductor", marks=pytest.mark.slow), ("triton", "aot_eager")]
 )
 def test_layers_compile_into_opaque_operators_for_any_number_of_tokens(name, compiler):
     torch.compiler.reset()

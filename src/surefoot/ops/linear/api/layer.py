@@ -79,7 +79,8 @@ class Linear:
             self._refuse(x)
         tokens = x.shape[0]
         if out is None:
-            out = torch.empty(tokens, spec.n, dtype=dtype, device=device)
+            n = self._layer.weight.values.shape[0]  # with dynamic shapes, Inductor loses the symbol of `spec.n`
+            out = torch.empty(tokens, n, dtype=dtype, device=device)
         else:
             self._check_out(out, x, tokens)
         if torch.compiler.is_compiling():
