@@ -1,4 +1,4 @@
-"""The bundle of ``--all``, really compiled, serves random models on this GPU with nothing else.
+"""The bundle of ``--all``, really compiled, serves random models, linear layers included, with nothing else.
 
 It takes minutes on many cores, so the file's name keeps it out of `make test`. `make test-catalogue` runs it.
 """

@@ -12,6 +12,7 @@ from surefoot.cli import options as cli_options
 from surefoot.deploy import doctor
 from surefoot.devices import GPUS
 from surefoot.ops.attention.api.server import PagedAttention
+from surefoot.ops.linear.api.layer import Linear
 from surefoot.ops.sampling import self_test
 from surefoot.ops.sampling.api.server import Sampler
 from tests.cli.reports import read_report
@@ -31,7 +32,7 @@ def test_it_shows_each_setting_s_source_and_each_operation_s_backend(surefoot, m
     assert all(setting.name in out for setting in settings.ALL)
     assert "67108864 (from VLLM_FLASHINFER_WORKSPACE_BUFFER_SIZE)" in out
     assert "not triton: SUREFOOT_SAMPLER=torch was asked for" in out
-    assert (out.count("self-test: passed"), torch.__version__ in out) == (2, True)
+    assert (out.count("self-test: passed"), torch.__version__ in out) == (3, True)
 
 
 @pytest.mark.parametrize(
@@ -43,12 +44,12 @@ def test_it_shows_each_setting_s_source_and_each_operation_s_backend(surefoot, m
     ids=["sinks", "softcap"],
 )
 def test_each_backend_passes_on_each_kind_of_layer(surefoot, tmp_path, monkeypatch, backend, config, options):
-    for name in ("SUREFOOT_ATTENTION", "SUREFOOT_SAMPLER"):
+    for name in ("SUREFOOT_ATTENTION", "SUREFOOT_SAMPLER", "SUREFOOT_LINEAR"):
         monkeypatch.setenv(name, backend)
     status, out, _ = surefoot("doctor", save(tmp_path, config | SMALL), *options, "--json")
     report = read_report("doctor", out)
     assert (status, report["ok"]) == (0, True)
-    assert [operation["backend"] for operation in report["operations"]] == [backend] * 3
+    assert [operation["backend"] for operation in report["operations"]] == [backend] * 4
 
 
 @pytest.mark.parametrize(
@@ -57,6 +58,7 @@ def test_each_backend_passes_on_each_kind_of_layer(surefoot, tmp_path, monkeypat
         (PagedAttention, "__call__", lambda out: out * 1.02, "relative error of attention"),
         (PagedAttention, "__call__", lambda out: out.index_fill(0, out.new_ones(1).long(), torch.nan), "is nan"),
         (Sampler, "__call__", lambda tokens: tokens + 1, "a greedy draw, a top-k draw"),
+        (Linear, "__call__", lambda out: out * 1.01, "linear, float16 weights: the relative error at 1 tokens"),
         (self_test, "logprobs", lambda result: result._replace(top_logprobs=result.top_logprobs + 0.01), "logprobs"),
     ],
 )
@@ -91,6 +93,7 @@ def test_what_would_stop_a_server_is_reported_with_the_rest(surefoot, tmp_path, 
         ("h100", "SUREFOOT_ATTENTION", "hopper", ""),
         ("a100", "SUREFOOT_SAMPLER", "triton", ""),
         ("a100", "SUREFOOT_ATTENTION", "hopper", "on a100: it needs an sm90 GPU"),
+        ("a100", "SUREFOOT_LINEAR", "hopper", "cannot serve float16 weights on a100"),
         ("a100", "SUREFOOT_WORKSPACE_BYTES", "100", "on a100: SUREFOOT_WORKSPACE_BYTES is 100"),
     ],
 )
@@ -100,7 +103,7 @@ def test_settings_are_held_against_the_target(surefoot, tmp_path, monkeypatch, t
     status, out, err = surefoot("doctor", save(tmp_path, QWEN3_32B | SMALL | {"head_dim": 64}), "--target", target)
     assert (status, f"settings suit {target}" in out) == ((1, False) if message else (0, True))
     assert message in err
-    assert (out.count("self-test: passed"), os.environ[name]) == (2, value)
+    assert (out.count("self-test: passed"), os.environ[name]) == (3, value)
 
 
 def test_the_least_ceiling_for_a_small_server_passes_though_the_self_test_needs_more(surefoot, tmp_path, monkeypatch):

@@ -78,6 +78,17 @@ def test_it_ends_with_default_against_tuned_and_a_second_run_repeats_no_trial(su
     assert (report["gpu"], report["subjects"][0]["winner"], len(trials)) == (CARD.name, "stages=3", count)
 
 
+def test_linear_layers_are_tuned_when_named_and_their_results_go_into_a_bundle(
+    surefoot, model, trials, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("SUREFOOT_LINEAR", "triton")
+    command = "tune", model, "--operator", "linear", "--out", tmp_path / "bundle", "--json"
+    subjects = read_report("tune", surefoot(*command)[1])["subjects"]
+    assert {(each["subject"], each["winner"]) for each in subjects} == {("triton linear", "default")}
+    assert subjects[0]["shape"] == "10240 x 5120, bfloat16 weights, 1 to 8 tokens"
+    assert len(table.results_in(tmp_path / "bundle")) == len(subjects) == 5 * 3
+
+
 def test_ctrl_c_says_how_to_resume(surefoot, model, trials, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -140,6 +151,8 @@ def test_results_that_an_upgrade_outdated_are_reported_until_they_are_replaced(
         (["--budget", "0"], "--budget is 0"),
         (["--budget", "nan"], "--budget is nan"),
         (["--target", "h100"], "--target goes only with --explain"),
+        (["--operator", "Linear"], "it must be one of attention, sampling, linear"),
+        (["--explain", "--operator", "attention", "--batch-invariant"], "nothing to tune"),
         (["--explain", "--out", "x"], "neither --out nor --fresh"),
         (["--explain", "--target", "h1000"], "it must be one of"),
     ],

@@ -6,6 +6,8 @@ import sys
 import torch
 
 import surefoot as sf
+from surefoot.ops.linear.self_test import SampleLayer, check_linear
+from surefoot.ops.linear.spec import LinearSpec
 from surefoot.ops.sampling.self_test import check_sampling
 from surefoot.ops.sampling.spec import SamplingSpec
 from tests.attention.scenario import Scenario
@@ -37,6 +39,14 @@ def random_sampling(dice):
     return SamplingSpec(round(2 ** dice.uniform(5, 22)), dice.choice([torch.float32, torch.bfloat16, torch.float16]))
 
 
+def random_linear(dice):
+    dtype = dice.choice([torch.bfloat16, torch.float16])
+    fp8 = {"weight_dtype": FP8[0], "block_scales": dice.random() < 0.5, "fp8_inputs": dice.random() < 0.5}
+    shape = {"n": dice.randint(32, 2000), "k": 16 * dice.randint(1, 128)}
+    weights = dice.choice([{"weight_dtype": dtype}, fp8])
+    return LinearSpec(**shape, dtype=dtype, batch_invariant=dice.random() < 0.3, **weights)
+
+
 def serve(dice):
     case = random_attention(
         dice, [(1, dice.randint(1, 3000)), (3, 40), (dice.choice([1, 150]), dice.randint(150, 600))]
@@ -57,6 +67,10 @@ def serve(dice):
     assert check_sampling(sampler) is None
     logits = torch.randn(1, spec.vocab, device=DEVICE).to(spec.dtype)
     assert sf.logprobs(logits, ints([0]), top=1).top_ids.item() == logits.argmax().item()
+
+    layer = SampleLayer(random_linear(dice), torch.device(DEVICE))
+    assert layer.backend != "torch" or not HAS_GPU, layer.explain()
+    assert check_linear(layer) is None, layer.spec
 
 
 if __name__ == "__main__":

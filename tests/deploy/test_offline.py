@@ -66,6 +66,7 @@ def test_a_bundle_is_small_and_serves_with_no_triton_compiler_network_or_writing
     report = json.loads(subprocess.check_output(command, env=os.environ | settings | {"PATH": ""}))
     (coverage,) = report["coverage"]
     assert (report["ok"], coverage["bundled"], report["stats"]["compiled"]) == (True, coverage["needed"], 0)
+    assert not report["notes"]
     assert (report["stats"]["loaded"] > 0) == HAS_GPU
 
     if config is QWEN3_32B or not HAS_GPU:  # the start is of that model, and on the CPU it loads no kernel
@@ -78,7 +79,7 @@ def test_a_cold_start_that_fails_gets_no_time(tmp_path):
 
 
 def test_every_kernel_that_serving_loads_is_one_that_a_bundle_gets(nothing_loaded, tmp_path, monkeypatch):
-    for name in ("SUREFOOT_ATTENTION", "SUREFOOT_SAMPLER"):
+    for name in ("SUREFOOT_ATTENTION", "SUREFOOT_SAMPLER", "SUREFOOT_LINEAR"):
         monkeypatch.setenv(name, "triton")
     small = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "vocab_size": 300}
     model = read_model(save(tmp_path, GPT_OSS_20B | small), dtype=torch.float16)
@@ -88,6 +89,7 @@ def test_every_kernel_that_serving_loads_is_one_that_a_bundle_gets(nothing_loade
             assert check_attention(sf.PagedAttention(form, sf.Limits(), device=DEVICE)) is None
     for dtype in (torch.float32, torch.float16):
         assert check_sampling(sf.Sampler(model.vocab, dtype=dtype, device=DEVICE)) is None
+    sf.Linear(sf.Weight.dense(torch.zeros(8, 16, dtype=torch.float16, device=DEVICE)), dtype=torch.float16)
     assert {variant for variant, _ in loader._kernels} == set(Deployment.of(model, GPU).variants())
 
 

@@ -8,12 +8,14 @@ import torch
 
 from surefoot.devices import GPUS
 from surefoot.ops import operators
-from surefoot.ops.model import AttentionLayer, LinearLayer, Model
+from surefoot.ops.linear.backends import BACKENDS as LINEAR_BACKENDS
+from surefoot.ops.linear.spec import LinearSpec
+from surefoot.ops.model import AttentionLayer, Model
 from surefoot.runtime import finder
 from surefoot.runtime.compiler import spilled_bytes
 from tests.runtime.targets import SLOW_TARGETS, TARGETS, compiled_shared_bytes
 
-QWEN = Model("qwen3", {AttentionLayer(32, 8, 128): 36}, 151_936, linear={LinearLayer(4096, 4096): 36})
+QWEN = Model("qwen3", {AttentionLayer(32, 8, 128): 36}, 151_936)
 # Between them, they have every default tile that the standard cases run on.
 POPULAR = {
     "qwen3": QWEN,
@@ -30,7 +32,16 @@ KNOWN_SPILLS = {
     r"find_thresholds|gather_logprobs": 8,
     r"verify_slot": 40,
 }
-each_operator = pytest.mark.parametrize("operator", operators(), ids=lambda operator: operator.name)
+W8A8 = LinearSpec(n=4096, k=4096, weight_dtype=torch.float8_e4m3fn, block_scales=True, fp8_inputs=True)
+REQUIRED, OPTIONAL = ([each for each in operators() if each.is_optional == wanted] for wanted in (False, True))
+each_operator = pytest.mark.parametrize("operator", REQUIRED, ids=lambda operator: operator.name)
+each_target = pytest.mark.parametrize(
+    "gpu",
+    [
+        pytest.param(gpu, id=arch, marks=pytest.mark.slow if arch in SLOW_TARGETS else ())
+        for arch, gpu in TARGETS.items()
+    ],
+)
 
 
 def chosen_variants(operator, model, gpu):
@@ -44,15 +55,26 @@ def chosen_variants(operator, model, gpu):
 
 
 @each_operator
-@pytest.mark.parametrize(
-    "gpu",
-    [
-        pytest.param(gpu, id=arch, marks=pytest.mark.slow if arch in SLOW_TARGETS else ())
-        for arch, gpu in TARGETS.items()
-    ],
-)
+@each_target
 def test_what_a_usual_model_runs_compiles_and_fits(operator, gpu):
     for variant in chosen_variants(operator, QWEN, gpu):
+        compiled_shared_bytes(variant, gpu)
+
+
+@each_target
+def test_a_decode_s_fp8_product_compiles_and_fits(gpu):
+    """It has the most code that differs between GPUs. The other linear kernels are left to the slow test."""
+    backend = LINEAR_BACKENDS.supporting(W8A8, gpu)[0]
+    compiled_shared_bytes(backend.gemm_variant(W8A8, backend.plan(W8A8, gpu, tokens=1).tile, gpu), gpu)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("operator", OPTIONAL, ids=lambda operator: operator.name)
+@each_target
+def test_an_optional_operator_s_catalogue_compiles_and_fits(operator, gpu):
+    variants = list({each for spec in operator.catalogue(gpu) for each in operator.variants(spec, gpu)})
+    assert finder.find(variants, gpu)  # in parallel
+    for variant in variants:
         compiled_shared_bytes(variant, gpu)
 
 

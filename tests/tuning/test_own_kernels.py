@@ -16,6 +16,7 @@ from surefoot.ops.sampling.api import engine as sampling_engine
 from surefoot.ops.sampling.backends import BACKENDS as SAMPLERS
 from surefoot.ops.sampling.spec import SamplingSpec
 from surefoot.ops.sampling.tuning import BackendSubject as SamplerSubject
+from surefoot.runtime.cache import KERNELS
 from surefoot.tuning import search, table, timing
 from surefoot.tuning.subject import forget_stored
 from surefoot.tuning.worker import Worker
