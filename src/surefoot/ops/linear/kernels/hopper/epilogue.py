@@ -70,25 +70,30 @@ def _write_transposed(
     BY_ROW: gl.constexpr = gl.SliceLayout(1, MMA)
     out = to.out
     if to.schedule.splits > 1:
-        tokens, rows, valid = _places(MMA, work, to, RANK, C)
-        gl.store(partials_at(out, to.sizes, work.split, tokens, rows), acc, valid)
+        tokens, rows, has_token, has_row = _places(MMA, work, to, RANK, C)
+        gl.store(partials_at(out, to.sizes, work.split, tokens, rows), acc, has_token & has_row)
     else:
         scale, bias = gl.convert_layout(affine.scale, BY_ROW), gl.convert_layout(affine.bias, BY_ROW)
         results = gl.fma(acc, scale[:, None], bias[:, None]).to(out.base.dtype.element_ty)
-        if C.BLOCK_M > 16 and (out.base.to(gl.int64) | (out.stride | to.sizes.n) * 2) % 16 == 0:
-            _store_vectors(results, work, to, RANK, C)
+        if C.BLOCK_M <= 16:
+            tokens, rows, has_token, has_row = _places(MMA, work, to, RANK, C)
+            gl.store(results_at(out, tokens, rows), results, has_token & has_row)
+        elif (out.base.to(gl.int64) | (out.stride | to.sizes.n) * 2) % 16 == 0:
+            _store_coalesced(results, 8, work, to, RANK, C)
         else:
-            tokens, rows, valid = _places(MMA, work, to, RANK, C)
-            gl.store(results_at(out, tokens, rows), results, valid)
+            _store_coalesced(results, 1, work, to, RANK, C)
 
 
 @gluon.jit
-def _store_vectors(results: gl.tensor, work: Work, to: EpilogueArgs, RANK: gl.constexpr, C: HopperConstants) -> None:
-    """Through shared memory, so that each thread stores 16 bytes at a time. The result's rows must be aligned."""
-    LAYOUT: gl.constexpr = gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1])
-    tokens, rows, valid = _places(LAYOUT, work, to, RANK, C)
-    targets = gl.max_contiguous(gl.multiple_of(results_at(to.out, tokens, rows), [16, 1]), [8, 1])
-    gl.store(targets, gl.convert_layout(results, LAYOUT), gl.max_constancy(valid, [8, 1]))
+def _store_coalesced(
+    results: gl.tensor, VECTOR: gl.constexpr, work: Work, to: EpilogueArgs, RANK: gl.constexpr, C: HopperConstants
+) -> None:
+    """Through shared memory, so that a warp stores along the result's rows, and each thread VECTOR elements at once."""
+    LAYOUT: gl.constexpr = gl.BlockedLayout([VECTOR, 1], [8, 4] if VECTOR > 1 else [32, 1], [1, 4], [0, 1])
+    tokens, rows, has_token, has_row = _places(LAYOUT, work, to, RANK, C)
+    # A hint belongs to an operation, and one on a call's result would be lost.
+    targets = gl.max_contiguous(gl.multiple_of(results_at(to.out, tokens, 0) + rows, [2 * VECTOR, 1]), [VECTOR, 1])
+    gl.store(targets, gl.convert_layout(results, LAYOUT), gl.max_constancy(has_token & has_row, [VECTOR, 1]))
 
 
 @gluon.jit
@@ -96,7 +101,7 @@ def _places(LAYOUT: gl.constexpr, work: Work, to: EpilogueArgs, RANK: gl.constex
     """Of a transposed wave's elements: their tokens, their rows of the weight, and whether they are the tile's."""
     tokens = work.token + gl.arange(0, C.BLOCK_M, gl.SliceLayout(0, LAYOUT))[None, :]
     rows = work.row + first_of_wave(RANK, C.WAVES, 0) + gl.arange(0, WAVE, gl.SliceLayout(1, LAYOUT))[:, None]
-    return tokens, rows, (tokens < to.sizes.tokens) & (rows < gl.minimum(work.row + to.schedule.rows, to.sizes.n))
+    return tokens, rows, tokens < to.sizes.tokens, rows < gl.minimum(work.row + to.schedule.rows, to.sizes.n)
 
 
 @gluon.jit
