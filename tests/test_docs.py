@@ -39,4 +39,4 @@ def test_every_setting_is_documented():
 def test_every_json_key_is_documented():
     named = set(re.findall(r"`(\w+)`", (ROOT / "docs/json.md").read_text(encoding="utf-8")))
     keys = {key for report in reports.KEYS.values() for names in report.values() for key in (names or "").split()}
-    assert keys - named == set(reports.SPEC.split()) - {"dtype", "kv_dtype"}
+    assert keys - named == set(reports.SPEC.split()) - {"dtype", "kv_dtype", "batch_invariant"}
