@@ -18,6 +18,7 @@ _CODES = {"i32": "i", "i64": "q", "fp32": "f"}  # anything else is a pointer
 _SCRATCH_POINTERS = 2
 _ZERO_BYTES = 8
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # of CUfunction_attribute
+_CARVEOUT, CARVE = 9, 100
 _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6  # of CUlaunchAttributeID
 
 
@@ -45,6 +46,7 @@ class CudaKernel:
                 driver.cuModuleLoadData(ctypes.byref(module), binary.image)
                 or driver.cuModuleGetFunction(ctypes.byref(self.function), module, binary.symbol.encode())
                 or driver.cuFuncSetAttribute(self.function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes)
+                or driver.cuFuncSetAttribute(self.function, _CARVEOUT, CARVE)
             )
         check(status, f"Loading {variant.describe()}, built with {binary.toolchain},", BundleError)
 

@@ -46,7 +46,9 @@ class HopperBackend(KernelBackend):
         block_k = step_columns(spec)
         maps = Maps(
             _map_type(spec.weight_dtype, tile.block_n, block_k),
-            _map_type(E4M3 if spec.fp8_inputs else spec.dtype, tile.block_m, block_k),
+            _map_type(spec.dtype, tile.block_m, block_k // 2)
+            if tile.quantizes
+            else _map_type(E4M3 if spec.fp8_inputs else spec.dtype, tile.block_m, block_k),
             _map_type(spec.dtype, MMA_ROWS, min(tile.block_n, STORE_COLUMNS)),
         )
         constants = HopperConstants(
@@ -58,6 +60,7 @@ class HopperBackend(KernelBackend):
             PDL=True,
             SWAP_AB=tile.swap_ab,
             QUANTIZE=tile.quantizes,
+            PACED=tile.paced,
             CONSUMERS=tile.consumers,
             WAVES=tile.waves,
             MMA_COLUMNS=tile.block_m if tile.swap_ab else tile.block_n,
@@ -66,7 +69,6 @@ class HopperBackend(KernelBackend):
             IN_FLIGHT=tile.in_flight,
             STORE_STAGES=tile.store_stages,
             CONSUMER_REGISTERS=tile.registers,
-            PRODUCER_REGISTERS=tile.producer_registers,
         )
         declared = gemm_parameters(spec, gpu) + parameters(maps=maps)
         return Variant(
@@ -94,9 +96,9 @@ class _HopperKernels(Kernels):
 
     def _maps(self, launch: Launch, x: tuple[int, int], out: tuple[int, int]) -> tuple[bytes, ...]:
         tile, (tokens, n, k), device = launch.plan.tile, launch.sizes, self._device
-        weight = inputs = results = _map(device, self._weight_matrix, self._weight_itemsize, n, k, launch.plan.rows)
-        if not tile.quantizes:
-            inputs = _map(device, self._codes or x, 1 if self._codes else 2, tokens, k, tile.block_m)
+        weight = results = _map(device, self._weight_matrix, self._weight_itemsize, n, k, launch.plan.rows)
+        source, itemsize = (self._codes, 1) if self._codes and not tile.quantizes else (x, 2)
+        inputs = _map(device, source, itemsize, tokens, k, tile.block_m)
         if not tile.swap_ab:
             results = _map(device, out, 2, tokens, n, MMA_ROWS, tile.block_n)
         return weight, inputs, results

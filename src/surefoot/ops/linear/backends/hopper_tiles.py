@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from surefoot.devices import Gpu
 from surefoot.ops.linear.backends.plans import Plan
-from surefoot.ops.linear.kernels.hopper.arguments import MMA_ROWS
+from surefoot.ops.linear.kernels.hopper.arguments import LOADER_REGISTERS, MMA_ROWS, QUANTIZER_REGISTERS
 from surefoot.ops.linear.spec import LinearSpec
 from surefoot.runtime.variant import round_up
 
@@ -19,6 +19,7 @@ class HopperTile(NamedTuple):
     in_flight: int = 1
     store_stages: int = 0  # none where the weight is the first operand
     quantizes: bool = False
+    paced: bool = True
 
     @property
     def swap_ab(self) -> bool:
@@ -29,13 +30,9 @@ class HopperTile(NamedTuple):
         return (self.block_n if self.swap_ab else self.block_m) // MMA_ROWS // self.consumers
 
     @property
-    def producer_registers(self) -> int:
-        return 104 if self.quantizes else 24 if self.registers > 232 else 40
-
-    @property
     def mean_registers(self) -> int:
         """What each thread is launched with, before the warpgroups trade."""
-        groups = [self.registers] * self.consumers + [self.producer_registers] + [24] * self.quantizes
+        groups = [self.registers] * self.consumers + [QUANTIZER_REGISTERS] * self.quantizes + [LOADER_REGISTERS]
         return round_up(-(-sum(groups) // len(groups)), 8)
 
     def stage_columns(self, spec: LinearSpec) -> int:

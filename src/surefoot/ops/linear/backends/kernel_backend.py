@@ -13,14 +13,12 @@ from surefoot.ops.linear.backends import cublas
 from surefoot.ops.linear.backends.base import Layer, LinearBackend, Multiply, row_stride
 from surefoot.ops.linear.backends.plans import Plan, Tile
 from surefoot.ops.linear.backends.tuned import Winners, fastest
-from surefoot.ops.linear.backends.variants import combine_variant, quantize_variant, rounds_inputs
+from surefoot.ops.linear.backends.variants import combine_variant, quantize_variant, quantize_width, rounds_inputs
 from surefoot.ops.linear.backends.workspace import STAGED_TOKENS, lay_out
-from surefoot.ops.linear.kernels.arguments import COMBINE_COLUMNS, QUANTIZE_COLUMNS, Schedule, Sizes
+from surefoot.ops.linear.kernels.arguments import COMBINE_COLUMNS, QUANTIZE_WIDTHS, Schedule, Sizes
 from surefoot.ops.linear.spec import LinearSpec
 from surefoot.runtime.loader import Launcher, load
 from surefoot.runtime.variant import Grid, Variant, address_of, ceil_div
-
-_ROWS_FILL_THE_GPU = 512  # from this many tokens, `quantize` has one program find and use a token's scale
 
 
 class Launch(NamedTuple):
@@ -59,12 +57,15 @@ class KernelBackend(LinearBackend):
 
     @classmethod
     def chain(cls, spec: LinearSpec, tile: Tile, is_split: bool, gpu: Gpu) -> tuple[Variant, ...]:
-        before = [quantize_variant(spec, gpu)] if rounds_inputs(spec, gpu) and not tile.quantizes else []
+        rounds_first = rounds_inputs(spec, gpu) and not tile.quantizes
+        before = [quantize_variant(spec, gpu, quantize_width(spec))] * rounds_first
         return *before, cls.gemm_variant(spec, tile, gpu), *[combine_variant(spec, gpu)] * is_split
 
     @classmethod
     def variants(cls, spec: LinearSpec, gpu: Gpu) -> list[Variant]:
-        return list(dict.fromkeys(each for tile in cls.tiles(spec, gpu) for each in cls.chain(spec, tile, True, gpu)))
+        widths = QUANTIZE_WIDTHS if rounds_inputs(spec, gpu) else ()
+        products = [cls.gemm_variant(spec, tile, gpu) for tile in cls.tiles(spec, gpu)]
+        return [*(quantize_variant(spec, gpu, width) for width in widths), *products, combine_variant(spec, gpu)]
 
     def __init__(self, spec: LinearSpec, max_tokens: int, device: torch.device, winners: Winners | None = None) -> None:
         super().__init__(spec, max_tokens, device)
@@ -82,9 +83,8 @@ class KernelBackend(LinearBackend):
         spec, schedule = self.spec, plan.schedule(self.spec, tokens)
         items = schedule.token_tiles * schedule.row_tiles * schedule.splits
         launcher = self._launchers[plan.tile, schedule.splits > 1]
-        by_token = not spec.block_scales and tokens >= _ROWS_FILL_THE_GPU
         grids = {
-            "quantize": (tokens, 1 if by_token else ceil_div(spec.k, QUANTIZE_COLUMNS)),
+            "quantize": (tokens * ceil_div(spec.k, quantize_width(spec)), 1),
             "gemm": (min(items, plan.programs or items), 1),
             "combine": (tokens, ceil_div(spec.n, COMBINE_COLUMNS)),
         }

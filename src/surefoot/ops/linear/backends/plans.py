@@ -32,7 +32,7 @@ class Plan(NamedTuple):
     rows: int  # of the weight in a tile
     splits: int = 1  # of k, at most
     programs: int | None = None  # if they are persistent
-    delay: int = 0
+    delay: int = 1 << 30
     flags: int = 1
 
     def schedule(self, spec: LinearSpec, tokens: int) -> Schedule:

@@ -6,14 +6,16 @@ import torch
 
 from surefoot.devices import Gpu
 from surefoot.ops.linear.kernels.arguments import (
+    QUANTIZE_WIDTHS,
     BlockScales,
     Channels,
+    CombineConstants,
     Matrix,
     Output,
+    QuantizeConstants,
     Quantized,
     Schedule,
     Sizes,
-    SmallConstants,
 )
 from surefoot.ops.linear.spec import E4M3, K_MULTIPLE, LinearSpec
 from surefoot.runtime.fits import stored_dtype
@@ -42,17 +44,25 @@ def gemm_parameters(spec: LinearSpec, gpu: Gpu) -> Parameters:
     )
 
 
-def quantize_variant(spec: LinearSpec, gpu: Gpu) -> Variant:
-    return _small_kernel("quantize", ("x", "quantized", "sizes"), spec, gpu)
+def quantize_width(spec: LinearSpec) -> int:
+    """Where a token may have one scale, a program holds its whole row if it can, and so reads it once."""
+    return next((width for width in QUANTIZE_WIDTHS if spec.block_scales or spec.k <= width), QUANTIZE_WIDTHS[-1])
+
+
+def quantize_variant(spec: LinearSpec, gpu: Gpu, width: int) -> Variant:
+    declared, warps = _some_parameters(spec, gpu, "x", "quantized", "sizes"), max(4, width // 1024)
+    return Variant(
+        f"{KERNELS}.quantize", "quantize", declared, QuantizeConstants(width, gpu.has_pdl), warps, strict=True
+    )
 
 
 def combine_variant(spec: LinearSpec, gpu: Gpu) -> Variant:
-    return _small_kernel("combine", ("sizes", "out", "schedule", "channels"), spec, gpu)
+    declared = _some_parameters(spec, gpu, "sizes", "out", "schedule", "channels")
+    return Variant(f"{KERNELS}.combine", "combine", declared, CombineConstants(gpu.has_pdl), strict=True)
 
 
-def _small_kernel(name: str, taken: tuple[str, ...], spec: LinearSpec, gpu: Gpu) -> Variant:
-    declared = tuple(each for each in gemm_parameters(spec, gpu) if each[0] in taken)
-    return Variant(f"{KERNELS}.{name}", name, declared, SmallConstants(gpu.has_pdl), strict=True)
+def _some_parameters(spec: LinearSpec, gpu: Gpu, *names: str) -> Parameters:
+    return tuple(each for each in gemm_parameters(spec, gpu) if each[0] in names)
 
 
 def _aligned_matrix(dtype: torch.dtype) -> Any:

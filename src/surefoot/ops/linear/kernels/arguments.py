@@ -8,8 +8,8 @@ E4M3_MAX = 448.0
 #: A smaller maximum counts as this, so that a group of zeros has a scale, and that scale a reciprocal.
 LEAST_AMAX = 2.0**-117
 MAX_SPLITS = 16
-#: What a program of `quantize` rounds at a time, and of `combine` adds up.
-QUANTIZE_COLUMNS, COMBINE_COLUMNS = 2048, 256
+#: Columns that a program of `quantize` may round, and that one of `combine` adds up.
+QUANTIZE_WIDTHS, COMBINE_COLUMNS = (2048, 4096, 8192), 256
 
 
 class Matrix(NamedTuple):
@@ -76,7 +76,10 @@ class GemmConstants(NamedTuple):
     PDL: bool
 
 
-class SmallConstants(NamedTuple):
-    """Of `quantize` and `combine`."""
+class QuantizeConstants(NamedTuple):
+    WIDTH: int
+    PDL: bool
 
+
+class CombineConstants(NamedTuple):
     PDL: bool

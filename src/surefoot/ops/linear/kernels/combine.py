@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from surefoot.ops.linear.kernels import arguments
-from surefoot.ops.linear.kernels.arguments import Channels, Output, Schedule, Sizes, SmallConstants
+from surefoot.ops.linear.kernels.arguments import Channels, CombineConstants, Output, Schedule, Sizes
 from surefoot.ops.linear.kernels.epilogue import load_affine, partials_at, results_at
 from surefoot.runtime.kernels.pdl import pdl_launch_dependents, pdl_wait
 
@@ -12,7 +12,7 @@ _COLUMNS, _MAX_SPLITS = tl.constexpr(arguments.COMBINE_COLUMNS), tl.constexpr(ar
 
 
 @triton.jit
-def combine(sizes: Sizes, out: Output, schedule: Schedule, channels: Channels, C: SmallConstants) -> None:
+def combine(sizes: Sizes, out: Output, schedule: Schedule, channels: Channels, C: CombineConstants) -> None:
     """Adds the partial sums in the order of k, and writes the result. Grid: (tokens, runs of its columns)."""
     pdl_launch_dependents(C.PDL)
     token, rows = tl.program_id(0), tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)

@@ -4,39 +4,38 @@ import triton
 import triton.language as tl
 
 from surefoot.ops.linear.kernels import arguments
-from surefoot.ops.linear.kernels.arguments import Matrix, Quantized, Sizes, SmallConstants
-from surefoot.runtime.kernels.common import is_given, load_or
+from surefoot.ops.linear.kernels.arguments import Matrix, QuantizeConstants, Quantized, Sizes
+from surefoot.runtime.kernels.common import is_given
 from surefoot.runtime.kernels.fp8 import to_stored
 from surefoot.runtime.kernels.pdl import pdl_launch_dependents, pdl_wait
 
 GROUP = tl.constexpr(arguments.SCALE_BLOCK)
 _E4M3_MAX, _LEAST_AMAX = tl.constexpr(arguments.E4M3_MAX), tl.constexpr(arguments.LEAST_AMAX)
-_COLUMNS = tl.constexpr(arguments.QUANTIZE_COLUMNS)
-_SCANNED = tl.constexpr(8192)  # columns at a time, in the search for a token's maximum
+_WIDEST = tl.constexpr(arguments.QUANTIZE_WIDTHS[-1])
 
 
 @triton.jit
-def quantize(x: Matrix, quantized: Quantized, sizes: Sizes, C: SmallConstants) -> None:
-    """Writes the codes and the scales. Grid: (tokens, programs that take turns along a token's columns)."""
+def quantize(x: Matrix, quantized: Quantized, sizes: Sizes, C: QuantizeConstants) -> None:
+    """Writes the codes and the scales. Grid: the slices of WIDTH columns, of each token in turn."""
     pdl_launch_dependents(C.PDL)  # the product fetches its first weights meanwhile
-    token = tl.program_id(0)
+    slices = tl.cdiv(sizes.k, C.WIDTH)
+    token, first = tl.program_id(0) // slices, tl.program_id(0) % slices * C.WIDTH
     row, codes = x.base + token * x.stride, quantized.codes + token.to(tl.int64) * sizes.k
+    groups = first // GROUP + tl.arange(0, C.WIDTH // GROUP)
+    columns = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     pdl_wait(C.PDL)
-    token_scale = load_or(quantized.static_scale, 0, 1.0)
-    if scales_by_token(quantized):
-        token_scale = scale_for(_amax_of_row(row, sizes.k))
-    if not scales_by_group(quantized):
-        tl.store(quantized.scales + token, token_scale, tl.program_id(1) == 0)
-
-    for first in range(tl.program_id(1) * _COLUMNS, sizes.k, tl.num_programs(1) * _COLUMNS):
-        groups = first // GROUP + tl.arange(0, _COLUMNS // GROUP)
-        columns = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-        values = tl.load(row + columns, columns < sizes.k, 0.0)
-        scales = tl.zeros(groups.shape, tl.float32) + token_scale
-        if scales_by_group(quantized):
-            scales = scale_for(amax_of(values, 1))
-            tl.store(quantized.scales + groups * quantized.group_stride + token, scales, groups * GROUP < sizes.k)
-        tl.store(codes + columns, codes_of(values, scales, codes.dtype.element_ty), columns < sizes.k)
+    values = tl.load(row + columns, columns < sizes.k, 0.0)
+    if scales_by_group(quantized):
+        scales = scale_for(amax_of(values, 1))
+        tl.store(quantized.scales + groups * quantized.group_stride + token, scales, groups * GROUP < sizes.k)
+    else:
+        if scales_by_token(quantized):
+            scale = scale_for(_amax_of_token(row, values, first, sizes.k))
+        else:
+            scale = tl.load(quantized.static_scale)
+        tl.store(quantized.scales + token, scale, first == 0)
+        scales = tl.zeros(groups.shape, tl.float32) + scale
+    tl.store(codes + columns, codes_of(values, scales, codes.dtype.element_ty), columns < sizes.k)
 
 
 @triton.jit
@@ -69,9 +68,11 @@ def codes_of(values: tl.tensor, scales: tl.tensor, dtype: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def _amax_of_row(row: tl.tensor, k: tl.tensor) -> tl.tensor:
+def _amax_of_token(row: tl.tensor, own: tl.tensor, first: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """``own`` is the slice that starts at ``first``. Only a very long row has others."""
     amax = tl.zeros([], tl.float32)
-    for first in range(0, k, _SCANNED):
-        columns = first + tl.arange(0, _SCANNED)
-        amax = tl.maximum(amax, amax_of(tl.load(row + columns, columns < k, 0.0), 0))
-    return amax
+    if own.numel == _WIDEST:
+        for other in range(0, k - _WIDEST, _WIDEST):
+            columns = tl.multiple_of(tl.where(other < first, other, other + _WIDEST), _WIDEST) + tl.arange(0, _WIDEST)
+            amax = tl.maximum(amax, amax_of(tl.load(row + columns, columns < k, 0.0), 0))
+    return tl.maximum(amax, amax_of(own, None))

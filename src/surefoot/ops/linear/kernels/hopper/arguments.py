@@ -8,6 +8,8 @@ MMA_ROWS = 64
 STORE_COLUMNS = 64
 #: `Schedule.rows` is a multiple of this fraction of BLOCK_N.
 ROW_FRACTIONS = 8
+#: Of a thread of a loader, and of the quantiser.
+LOADER_REGISTERS, QUANTIZER_REGISTERS = 40, 120
 
 
 class Maps(NamedTuple):
@@ -27,6 +29,7 @@ class HopperConstants(NamedTuple):
     PDL: bool
     SWAP_AB: bool  # the weight is the first operand, and so the accumulator holds the result transposed
     QUANTIZE: bool  # it rounds x itself
+    PACED: bool  # it asks for its first weights a few stages at a time, and so needs barriers of their own
     CONSUMERS: int  # warpgroups, which share the first operand's rows
     WAVES: int  # of each
     MMA_COLUMNS: int  # the second operand's rows
@@ -35,4 +38,3 @@ class HopperConstants(NamedTuple):
     IN_FLIGHT: int  # fp8 products that a consumer has under way, each in registers of its own
     STORE_STAGES: int  # buffers from which a consumer's results leave by TMA
     CONSUMER_REGISTERS: int
-    PRODUCER_REGISTERS: int  # of the one that provides x

@@ -7,7 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma,
 from surefoot.ops.linear.kernels.arguments import BlockScales
 from surefoot.ops.linear.kernels.hopper.arguments import HopperConstants
 from surefoot.ops.linear.kernels.hopper.epilogue import EpilogueArgs, affine_of, new_store_buffers, write_tile
-from surefoot.ops.linear.kernels.hopper.stages import Stages, step_index, step_scales
+from surefoot.ops.linear.kernels.hopper.stages import Stages, step_index, step_scales, wait_for_stage
 from surefoot.ops.linear.kernels.hopper.waves import WAVE, first_of_wave, mma_layout, new_accumulators
 from surefoot.ops.linear.kernels.schedule import item_count, work_of
 from surefoot.runtime.kernels.common import is_given
@@ -23,9 +23,9 @@ def consume(
     buffers, n = new_store_buffers(to.out.base.dtype.element_ty, C), gl.to_tensor(0)
     for item in range(gl.program_id(0), item_count(to.schedule), gl.num_programs(0)):
         work = work_of(item, to.schedule, to.sizes, C.BLOCK_M)
-        affine, accs = affine_of(work, to, RANK, C), new_accumulators(stages.inputs.dtype, C)
+        affine, accs = affine_of(work, to, RANK, C), new_accumulators(stages.inputs.data.dtype, C)
         for _ in range(work.k_start, work.k_stop, C.STEPS * C.BLOCK_K):
-            consumer_wait(stages.weights, n)
+            wait_for_stage(stages, n, C)
             if C.FP8_WEIGHTS:
                 accs = _add_scaled_products(accs, stages, n, is_given(block_scales.base), RANK, C)
             else:
@@ -91,7 +91,7 @@ def _operands(stages: Stages, n: gl.tensor, TURN: gl.constexpr, RANK: gl.constex
     """A stage has a turn for each wave of each step."""
     FIRST: gl.constexpr = first_of_wave(RANK, C.WAVES, TURN)
     index = step_index(stages, n, TURN // C.WAVES, C)
-    weights, inputs = stages.weights.data.index(index), stages.inputs.index(index)
+    weights, inputs = stages.weights.data.index(index), stages.inputs.data.index(index)
     if C.SWAP_AB:
         a, b = weights.slice(FIRST, WAVE), inputs
     else:
@@ -103,13 +103,18 @@ def _operands(stages: Stages, n: gl.tensor, TURN: gl.constexpr, RANK: gl.constex
 
 @gluon.jit
 def _factors(
-    stages: Stages, n: gl.tensor, TURN: gl.constexpr, has_block_scales: gl.tensor, RANK: gl.constexpr, C: HopperConstants
+    stages: Stages,
+    n: gl.tensor,
+    TURN: gl.constexpr,
+    has_block_scales: gl.tensor,
+    RANK: gl.constexpr,
+    C: HopperConstants,
 ) -> gl.tensor:
     """One for each token. A tile lies within one row of blocks, so the weight has one scale for the whole step."""
     FIRST: gl.constexpr = first_of_wave(RANK, C.WAVES, TURN)
     index = step_index(stages, n, TURN // C.WAVES, C)
     ROW_AXIS: gl.constexpr = 0 if C.SWAP_AB else 1
-    BY_TOKEN: gl.constexpr = gl.SliceLayout(ROW_AXIS, mma_layout(C.MMA_COLUMNS, stages.inputs.dtype))
+    BY_TOKEN: gl.constexpr = gl.SliceLayout(ROW_AXIS, mma_layout(C.MMA_COLUMNS, stages.inputs.data.dtype))
     factors = gl.where(has_block_scales, step_scales(stages.block_scales, index, C).load(BY_TOKEN), 1.0)
     if C.FP8_INPUTS:
         scales = step_scales(stages.input_scales, index, C)

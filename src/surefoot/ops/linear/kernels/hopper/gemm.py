@@ -16,13 +16,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from surefoot.ops.linear.kernels.arguments import BlockScales, Channels, Matrix, Output, Quantized, Schedule, Sizes
-from surefoot.ops.linear.kernels.hopper.arguments import HopperConstants, Maps
+from surefoot.ops.linear.kernels.hopper.arguments import LOADER_REGISTERS, QUANTIZER_REGISTERS, HopperConstants, Maps
 from surefoot.ops.linear.kernels.hopper.consumer import consume
 from surefoot.ops.linear.kernels.hopper.epilogue import EpilogueArgs
-from surefoot.ops.linear.kernels.hopper.loaders import load_inputs, load_weights
-from surefoot.ops.linear.kernels.hopper.quantizer import quantize_inputs
+from surefoot.ops.linear.kernels.hopper.loaders import load_inputs, load_weights, prefetch_first_weights
+from surefoot.ops.linear.kernels.hopper.quantizer import load_unrounded, new_unrounded, quantize_inputs
 from surefoot.ops.linear.kernels.hopper.stages import Stages, new_stages
-from surefoot.runtime.kernels.pipeline import new_barriers
+from surefoot.runtime.kernels.pipeline import Pipeline
+
+_LOADER_REGISTERS, _QUANTIZER_REGISTERS = gl.constexpr(LOADER_REGISTERS), gl.constexpr(QUANTIZER_REGISTERS)
 
 
 @gluon.jit
@@ -39,31 +41,35 @@ def gemm(
     C: HopperConstants,
 ) -> None:
     """Computes and writes what the portable `gemm` does. Grid: the persistent programs, which take items in turn."""
-    stages = new_stages(maps.weight.dtype, maps.x.dtype, C)
-    warm = () if C.QUANTIZE else new_barriers(1, 1).index(0)
+    if schedule.flags >> 4:
+        prefetch_first_weights(weight, sizes, schedule, C)
+    stages = new_stages(maps.weight.dtype, maps.weight.dtype if C.FP8_INPUTS else maps.x.dtype, C)
+    unrounded = new_unrounded(maps.x.dtype, C) if C.QUANTIZE else ()
     fence_async_shared()
-    arguments = (x, quantized, sizes, out, schedule, block_scales, channels, maps, warm)
+    arguments = (x, quantized, sizes, out, schedule, block_scales, channels, maps)
     gl.warp_specialize(
-        [(_run_role, (role, stages, arguments, C)) for role in (0, 1, 2, 3)[: C.CONSUMERS + 2]],
-        _by_role(C.CONSUMERS, 4, 4 if C.QUANTIZE else 1, 1),
-        _by_role(C.CONSUMERS, C.CONSUMER_REGISTERS, C.PRODUCER_REGISTERS, 24 if C.QUANTIZE else C.PRODUCER_REGISTERS),
+        [(_run_role, (role, stages, unrounded, arguments, C)) for role in (0, 1, 2, 3)[: C.CONSUMERS + C.QUANTIZE + 2]],
+        _by_role(C.CONSUMERS, C.QUANTIZE, 4, 4, 1),
+        _by_role(C.CONSUMERS, C.QUANTIZE, C.CONSUMER_REGISTERS, _QUANTIZER_REGISTERS, _LOADER_REGISTERS),
     )
 
 
 @gluon.jit
-def _run_role(ROLE: gl.constexpr, stages: Stages, arguments: gl.tuple, C: HopperConstants) -> None:
-    x, quantized, sizes, out, schedule, block_scales, channels, maps, warm = arguments
+def _run_role(ROLE: gl.constexpr, stages: Stages, unrounded: Pipeline, arguments: gl.tuple, C: HopperConstants) -> None:
+    x, quantized, sizes, out, schedule, block_scales, channels, maps = arguments
     if ROLE < C.CONSUMERS:
         consume(stages, block_scales, EpilogueArgs(out, maps.out, channels, sizes, schedule), ROLE, C)
-    elif ROLE > C.CONSUMERS:
+    elif ROLE < C.CONSUMERS + C.QUANTIZE:
+        quantize_inputs(unrounded, stages, x, quantized, sizes, schedule, C)
+    elif ROLE == C.CONSUMERS + C.QUANTIZE:
         load_weights(stages, maps.weight, block_scales, sizes, schedule, C)
     elif C.QUANTIZE:
-        quantize_inputs(stages, x, quantized, sizes, schedule, C)
+        load_unrounded(unrounded, maps.x, sizes, schedule, C)
     else:
-        load_inputs(stages, maps.x, warm, quantized, sizes, schedule, C)
+        load_inputs(stages, maps.x, quantized, sizes, schedule, C)
 
 
 @gluon.constexpr_function
-def _by_role(consumers: int, consumer: int, inputs: int, weights: int) -> list[int]:
+def _by_role(consumers: int, quantizes: bool, consumer: int, quantizer: int, loader: int) -> list[int]:
     """Gluon takes no entry for the first role, which runs on the warps that were launched."""
-    return [consumer] * (consumers - 1) + [inputs, weights]
+    return [consumer] * (consumers - 1) + [quantizer] * quantizes + [loader, loader]

@@ -4,15 +4,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
-from surefoot.ops.linear.kernels.arguments import BlockScales, Quantized, Schedule, Sizes
+from surefoot.ops.linear.kernels.arguments import BlockScales, Matrix, Quantized, Schedule, Sizes
 from surefoot.ops.linear.kernels.hopper.arguments import ROW_FRACTIONS, HopperConstants
 from surefoot.ops.linear.kernels.hopper.stages import Stages, step_index
 from surefoot.ops.linear.kernels.quantize import GROUP
 from surefoot.ops.linear.kernels.schedule import item_count, work_of
-from surefoot.runtime.kernels.common import is_given
+from surefoot.runtime.kernels.common import is_given, prefetch
 from surefoot.runtime.kernels.gluon_compat import async_load, barrier, tma_load
-from surefoot.runtime.kernels.pdl import pdl_launch_dependents, pdl_wait
-from surefoot.runtime.kernels.pipeline import producer_acquire, stage_of
+from surefoot.runtime.kernels.pdl import pdl_sync
+from surefoot.runtime.kernels.pipeline import consumer_wait, producer_acquire, stage_of
 
 _ROW_FRACTIONS = gl.constexpr(ROW_FRACTIONS)
 _STEP_BYTES = gl.constexpr(128)  # of a row of the weight
@@ -29,11 +29,11 @@ def load_weights(
 ) -> None:
     """It does not wait for the kernel before this one, so the pipeline is full of weights when x arrives."""
     n = gl.to_tensor(0)
-    if schedule.flags & 2:
-        pdl_wait(C.PDL)
     for item in range(gl.program_id(0), item_count(schedule), gl.num_programs(0)):
         work = work_of(item, schedule, sizes, C.BLOCK_M)
         for first in range(work.k_start, work.k_stop, C.STEPS * C.BLOCK_K):
+            if C.PACED and n >= schedule.delay and n < C.STAGES:
+                consumer_wait(stages.weights, n - schedule.delay)
             full = producer_acquire(stages.weights, n)
             if C.FP8_WEIGHTS and is_given(block_scales.base):
                 blocks = first // GROUP + gl.arange(0, C.STEPS, gl.BlockedLayout([1], [32], [1], [0]))
@@ -51,26 +51,20 @@ def load_weights(
 def load_inputs(
     stages: Stages,
     descriptor: tma.tensor_descriptor,
-    warm: gl.shared_memory_descriptor,
     quantized: Quantized,
     sizes: Sizes,
     schedule: Schedule,
     C: HopperConstants,
 ) -> None:
-    STEP_BYTES: gl.constexpr = C.BLOCK_M * C.BLOCK_K * stages.inputs.dtype.primitive_bitwidth // 8
+    STEP_BYTES: gl.constexpr = C.BLOCK_M * C.BLOCK_K * stages.inputs.data.dtype.primitive_bitwidth // 8
     SCALES: gl.constexpr = C.STEPS * C.BLOCK_M
     places = gl.arange(0, SCALES, gl.BlockedLayout([4 if SCALES > 64 else 1], [32], [1], [0]))
-    if schedule.flags & 1:
-        # A tile of zeros from outside x, for the sake of fetching the descriptor while there is nothing else to do.
-        mbarrier.expect(warm, STEP_BYTES)
-        tma_load(descriptor, [sizes.tokens, 0], warm, stages.inputs.index(0))
-        mbarrier.wait(warm, 0)
-    n, item = gl.to_tensor(0), gl.program_id(0)
-    work = work_of(item, schedule, sizes, C.BLOCK_M)
-    wait_for_inputs(schedule, C)
-    while item < item_count(schedule):
+    n = gl.to_tensor(0)
+    for item in range(gl.program_id(0), item_count(schedule), gl.num_programs(0)):
+        work = work_of(item, schedule, sizes, C.BLOCK_M)
+        pdl_sync(C.PDL)
         for first in range(work.k_start, work.k_stop, C.STEPS * C.BLOCK_K):
-            full = producer_acquire(stages.weights, n)
+            full = producer_acquire(stages.inputs, n)
             if C.FP8_INPUTS:
                 groups, tokens = first // GROUP + places // C.BLOCK_M, work.token + places % C.BLOCK_M
                 scales = quantized.scales + groups * quantized.group_stride + tokens
@@ -79,27 +73,20 @@ def load_inputs(
                 )
             mbarrier.expect(full, C.STEPS * STEP_BYTES)
             for step in gl.static_range(C.STEPS):
-                target = stages.inputs.index(step_index(stages, n, step, C))
+                target = stages.inputs.data.index(step_index(stages, n, step, C))
                 tma_load(descriptor, [work.token, first + step * C.BLOCK_K], full, target)
             n += 1
-        item += gl.num_programs(0)
-        work = work_of(item, schedule, sizes, C.BLOCK_M)
-    admit_next_kernel(stages, n, schedule, C)
 
 
 @gluon.jit
-def wait_for_inputs(schedule: Schedule, C: HopperConstants) -> None:
-    pdl_wait(C.PDL)
-    if schedule.delay < 0:
-        pdl_launch_dependents(C.PDL)
-
-
-@gluon.jit
-def admit_next_kernel(stages: Stages, n: gl.tensor, schedule: Schedule, C: HopperConstants) -> None:
-    """Once this many more stages have been consumed, so that its first weights follow our last."""
-    for later in range(n, n + gl.minimum(schedule.delay, C.STAGES)):
-        producer_acquire(stages.weights, later)
-    pdl_launch_dependents(C.PDL)
+def prefetch_first_weights(weight: Matrix, sizes: Sizes, schedule: Schedule, C: HopperConstants) -> None:
+    """Into the L2, while the pipelines are being set up."""
+    work = work_of(gl.program_id(0), schedule, sizes, C.BLOCK_M)
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0])
+    rows = gl.minimum(gl.arange(0, C.BLOCK_N, gl.SliceLayout(1, LAYOUT)), schedule.rows - 1)
+    columns = gl.arange(0, 8, gl.SliceLayout(0, LAYOUT)) * ((schedule.flags >> 7) * C.BLOCK_K // 128)
+    rows, columns = gl.minimum(work.row + rows, sizes.n - 1), gl.minimum(work.k_start + columns, sizes.k - 1)
+    prefetch(weight.base + rows[:, None] * weight.stride + columns[None, :])
 
 
 @gluon.jit

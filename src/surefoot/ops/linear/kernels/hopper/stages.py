@@ -1,4 +1,4 @@
-"""The pipeline between the producers and the consumers. A stage holds STEPS steps, and a step BLOCK_K columns."""
+"""The pipelines between the producers and the consumers. A stage holds STEPS steps, and a step BLOCK_K columns."""
 
 from typing import NamedTuple
 
@@ -7,29 +7,37 @@ from triton.experimental.gluon import language as gl
 
 from surefoot.ops.linear.kernels.hopper.arguments import HopperConstants
 from surefoot.runtime.kernels.gluon_compat import reinterpret
-from surefoot.runtime.kernels.pipeline import Pipeline, new_pipeline, stage_of
+from surefoot.runtime.kernels.pipeline import Pipeline, consumer_wait, new_barriers, new_pipeline, stage_of
 from surefoot.runtime.kernels.swizzle import new_matrices
 
 _PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-_PRODUCERS = gl.constexpr(2)  # of the weights and of x
 
 
 class Stages(NamedTuple):
-    """The weights' barriers guard all four."""
+    """Scales travel with their operand. One release frees a stage of both pipelines."""
 
     weights: Pipeline  # [steps, BLOCK_N, BLOCK_K]
-    inputs: gl.shared_memory_descriptor  # [steps, BLOCK_M, BLOCK_K]
+    inputs: Pipeline  # [steps, BLOCK_M, BLOCK_K]
     block_scales: gl.shared_memory_descriptor | tuple[()]  # [STAGES, STEPS], with fp8 weights
     input_scales: gl.shared_memory_descriptor | tuple[()]  # [STAGES, STEPS * BLOCK_M], with fp8 inputs
 
 
 @gluon.jit
 def new_stages(weight_dtype: gl.constexpr, input_dtype: gl.constexpr, C: HopperConstants) -> Stages:
-    weights = new_matrices(weight_dtype, C.STAGES * C.STEPS, C.BLOCK_N, C.BLOCK_K)
-    inputs = new_matrices(input_dtype, C.STAGES * C.STEPS, C.BLOCK_M, C.BLOCK_K)
+    weight_steps = new_matrices(weight_dtype, C.STAGES * C.STEPS, C.BLOCK_N, C.BLOCK_K)
+    input_steps = new_matrices(input_dtype, C.STAGES * C.STEPS, C.BLOCK_M, C.BLOCK_K)
     block_scales = gl.allocate_shared_memory(gl.float32, [C.STAGES, C.STEPS], _PLAIN) if C.FP8_WEIGHTS else ()
     scales = gl.allocate_shared_memory(gl.float32, [C.STAGES, C.STEPS * C.BLOCK_M], _PLAIN) if C.FP8_INPUTS else ()
-    return Stages(new_pipeline(weights, C.STAGES, _PRODUCERS, C.CONSUMERS), inputs, block_scales, scales)
+    weights = new_pipeline(weight_steps, C.STAGES, 1 if C.PACED else 2, C.CONSUMERS)
+    inputs = Pipeline(input_steps, new_barriers(C.STAGES, 1) if C.PACED else weights.full, weights.empty)
+    return Stages(weights, inputs, block_scales, scales)
+
+
+@gluon.jit
+def wait_for_stage(stages: Stages, n: gl.tensor, C: HopperConstants) -> None:
+    consumer_wait(stages.inputs, n)
+    if C.PACED:
+        consumer_wait(stages.weights, n)
 
 
 @gluon.jit
