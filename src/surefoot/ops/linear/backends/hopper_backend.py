@@ -17,7 +17,7 @@ from surefoot.ops.linear.spec import E4M3, LinearSpec
 from surefoot.runtime.backends import Fit
 from surefoot.runtime.fits import hopper_fit
 from surefoot.runtime.tensor_map import encode_tensor_map
-from surefoot.runtime.variant import Type, Variant, parameters, tensor_map
+from surefoot.runtime.variant import Type, Variant, next_power_of_2, parameters, tensor_map
 
 _WIDEST_SWIZZLE = 128  # bytes
 _KEPT_MAPS = 4096
@@ -46,14 +46,16 @@ class HopperBackend(KernelBackend):
         block_k = step_columns(spec)
         maps = Maps(
             _map_type(spec.weight_dtype, tile.block_n, block_k),
-            _map_type(spec.dtype, tile.block_m, block_k // 2)
+            _map_type(spec.dtype, tile.box_m, block_k // 2)
             if tile.quantizes
-            else _map_type(E4M3 if spec.fp8_inputs else spec.dtype, tile.block_m, block_k),
+            else _map_type(E4M3 if spec.fp8_inputs else spec.dtype, tile.box_m, block_k),
             _map_type(spec.dtype, MMA_ROWS, min(tile.block_n, STORE_COLUMNS)),
         )
         constants = HopperConstants(
             BLOCK_M=tile.block_m,
             BLOCK_N=tile.block_n,
+            BOX_M=tile.box_m,
+            PADDED_M=next_power_of_2(tile.block_m),
             BLOCK_K=block_k,
             FP8_WEIGHTS=spec.is_fp8,
             FP8_INPUTS=spec.fp8_inputs,
@@ -98,7 +100,7 @@ class _HopperKernels(Kernels):
         tile, (tokens, n, k), device = launch.plan.tile, launch.sizes, self._device
         weight = results = _map(device, self._weight_matrix, self._weight_itemsize, n, k, launch.plan.rows)
         source, itemsize = (self._codes, 1) if self._codes and not tile.quantizes else (x, 2)
-        inputs = _map(device, source, itemsize, tokens, k, tile.block_m)
+        inputs = _map(device, source, itemsize, tokens, k, tile.box_m)
         if not tile.swap_ab:
             results = _map(device, out, 2, tokens, n, MMA_ROWS, tile.block_n)
         return weight, inputs, results

@@ -26,6 +26,10 @@ class HopperTile(NamedTuple):
         return not self.store_stages
 
     @property
+    def box_m(self) -> int:
+        return self.block_m if self.swap_ab else MMA_ROWS
+
+    @property
     def waves(self) -> int:
         return (self.block_n if self.swap_ab else self.block_m) // MMA_ROWS // self.consumers
 

@@ -34,7 +34,7 @@ class Layout(NamedTuple):
 
 
 def lay_out(spec: LinearSpec, max_tokens: int) -> Layout:
-    scales_stride = round_up(max_tokens, _LARGEST_TILE)
+    scales_stride = round_up(max_tokens, 32) + _LARGEST_TILE
     sizes = (
         4 * min(MAX_PARTIALS, MAX_SPLITS * max_tokens * spec.n),
         min(STAGED_TOKENS, max_tokens) * spec.k * spec.dtype.itemsize,

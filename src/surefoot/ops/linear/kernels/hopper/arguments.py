@@ -9,7 +9,7 @@ STORE_COLUMNS = 64
 #: `Schedule.rows` is a multiple of this fraction of BLOCK_N.
 ROW_FRACTIONS = 8
 #: Of a thread of a loader, and of the quantiser.
-LOADER_REGISTERS, QUANTIZER_REGISTERS = 40, 120
+LOADER_REGISTERS, QUANTIZER_REGISTERS = 32, 120
 
 
 class Maps(NamedTuple):
@@ -23,6 +23,8 @@ class Maps(NamedTuple):
 class HopperConstants(NamedTuple):
     BLOCK_M: int  # tokens
     BLOCK_N: int  # rows of the weight
+    BOX_M: int  # tokens in one matrix of x: all of them, or as the first operand, a wave
+    PADDED_M: int  # BLOCK_M, up to a power of two
     BLOCK_K: int  # columns in a step: 128 bytes of the weight
     FP8_WEIGHTS: bool
     FP8_INPUTS: bool

@@ -91,11 +91,11 @@ def _operands(stages: Stages, n: gl.tensor, TURN: gl.constexpr, RANK: gl.constex
     """A stage has a turn for each wave of each step."""
     FIRST: gl.constexpr = first_of_wave(RANK, C.WAVES, TURN)
     index = step_index(stages, n, TURN // C.WAVES, C)
-    weights, inputs = stages.weights.data.index(index), stages.inputs.data.index(index)
+    weights, inputs = stages.weights.data.index(index), stages.inputs.data
     if C.SWAP_AB:
-        a, b = weights.slice(FIRST, WAVE), inputs
+        a, b = weights.slice(FIRST, WAVE), inputs.index(index)
     else:
-        a, b = inputs.slice(FIRST, WAVE), weights
+        a, b = inputs.index(index * (C.BLOCK_M // WAVE) + FIRST // WAVE), weights
     if a.dtype != b.dtype:  # only the first operand can come from registers
         a = widen(a.load(gl.DotOperandLayout(0, mma_layout(C.MMA_COLUMNS, b.dtype), 2)), b.dtype)
     return a, b.permute((1, 0))

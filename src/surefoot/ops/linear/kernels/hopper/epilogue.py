@@ -121,6 +121,7 @@ def _write_by_tma(
         accs = [gl.fma(acc, scale, bias) for acc in accs]
     for wave in gl.static_range(len(accs)):
         pieces = _in_pieces(accs[wave].to(buffers.dtype))
+        gl.static_assert(C.WAVES * len(pieces) % C.STORE_STAGES == 0)
         for piece in gl.static_range(len(pieces)):
             buffer = buffers.index((wave * len(pieces) + piece) % C.STORE_STAGES)
             tma.store_wait(C.STORE_STAGES - 1)

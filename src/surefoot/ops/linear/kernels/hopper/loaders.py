@@ -57,7 +57,8 @@ def load_inputs(
     C: HopperConstants,
 ) -> None:
     STEP_BYTES: gl.constexpr = C.BLOCK_M * C.BLOCK_K * stages.inputs.data.dtype.primitive_bitwidth // 8
-    SCALES: gl.constexpr = C.STEPS * C.BLOCK_M
+    SCALES: gl.constexpr = C.STEPS * C.PADDED_M
+    BOXES: gl.constexpr = C.BLOCK_M // C.BOX_M
     places = gl.arange(0, SCALES, gl.BlockedLayout([4 if SCALES > 64 else 1], [32], [1], [0]))
     n = gl.to_tensor(0)
     for item in range(gl.program_id(0), item_count(schedule), gl.num_programs(0)):
@@ -66,15 +67,16 @@ def load_inputs(
         for first in range(work.k_start, work.k_stop, C.STEPS * C.BLOCK_K):
             full = producer_acquire(stages.inputs, n)
             if C.FP8_INPUTS:
-                groups, tokens = first // GROUP + places // C.BLOCK_M, work.token + places % C.BLOCK_M
+                groups, tokens = first // GROUP + places // C.PADDED_M, work.token + places % C.PADDED_M
                 scales = quantized.scales + groups * quantized.group_stride + tokens
                 _copy_scales(
                     stages.input_scales.index(stage_of(stages.weights, n)), scales, groups * GROUP < sizes.k, full
                 )
             mbarrier.expect(full, C.STEPS * STEP_BYTES)
             for step in gl.static_range(C.STEPS):
-                target = stages.inputs.data.index(step_index(stages, n, step, C))
-                tma_load(descriptor, [work.token, first + step * C.BLOCK_K], full, target)
+                for box in gl.static_range(BOXES):
+                    target = stages.inputs.data.index(step_index(stages, n, step, C) * BOXES + box)
+                    tma_load(descriptor, [work.token + box * C.BOX_M, first + step * C.BLOCK_K], full, target)
             n += 1
 
 

@@ -17,17 +17,17 @@ class Stages(NamedTuple):
     """Scales travel with their operand. One release frees a stage of both pipelines."""
 
     weights: Pipeline  # [steps, BLOCK_N, BLOCK_K]
-    inputs: Pipeline  # [steps, BLOCK_M, BLOCK_K]
+    inputs: Pipeline  # [steps * boxes, BOX_M, BLOCK_K]
     block_scales: gl.shared_memory_descriptor | tuple[()]  # [STAGES, STEPS], with fp8 weights
-    input_scales: gl.shared_memory_descriptor | tuple[()]  # [STAGES, STEPS * BLOCK_M], with fp8 inputs
+    input_scales: gl.shared_memory_descriptor | tuple[()]  # [STAGES, STEPS * PADDED_M], with fp8 inputs
 
 
 @gluon.jit
 def new_stages(weight_dtype: gl.constexpr, input_dtype: gl.constexpr, C: HopperConstants) -> Stages:
     weight_steps = new_matrices(weight_dtype, C.STAGES * C.STEPS, C.BLOCK_N, C.BLOCK_K)
-    input_steps = new_matrices(input_dtype, C.STAGES * C.STEPS, C.BLOCK_M, C.BLOCK_K)
+    input_steps = new_matrices(input_dtype, C.STAGES * C.STEPS * C.BLOCK_M // C.BOX_M, C.BOX_M, C.BLOCK_K)
     block_scales = gl.allocate_shared_memory(gl.float32, [C.STAGES, C.STEPS], _PLAIN) if C.FP8_WEIGHTS else ()
-    scales = gl.allocate_shared_memory(gl.float32, [C.STAGES, C.STEPS * C.BLOCK_M], _PLAIN) if C.FP8_INPUTS else ()
+    scales = gl.allocate_shared_memory(gl.float32, [C.STAGES, C.STEPS * C.PADDED_M], _PLAIN) if C.FP8_INPUTS else ()
     weights = new_pipeline(weight_steps, C.STAGES, 1 if C.PACED else 2, C.CONSUMERS)
     inputs = Pipeline(input_steps, new_barriers(C.STAGES, 1) if C.PACED else weights.full, weights.empty)
     return Stages(weights, inputs, block_scales, scales)
