@@ -17,8 +17,7 @@ from surefoot.runtime.variant import Grid, Type, Variant, share_arguments
 _CODES = {"i32": "i", "i64": "q", "fp32": "f"}  # anything else is a pointer
 _SCRATCH_POINTERS = 2
 _ZERO_BYTES = 8
-_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # of CUfunction_attribute
-_CARVEOUT, CARVE = 9, 100
+_MAX_DYNAMIC_SHARED_SIZE_BYTES, _PREFERRED_SHARED_MEMORY_CARVEOUT = 8, 9  # of CUfunction_attribute
 _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6  # of CUlaunchAttributeID
 
 
@@ -46,8 +45,9 @@ class CudaKernel:
                 driver.cuModuleLoadData(ctypes.byref(module), binary.image)
                 or driver.cuModuleGetFunction(ctypes.byref(self.function), module, binary.symbol.encode())
                 or driver.cuFuncSetAttribute(self.function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes)
-                or driver.cuFuncSetAttribute(self.function, _CARVEOUT, CARVE)
             )
+            if variant.max_carveout:
+                status = status or driver.cuFuncSetAttribute(self.function, _PREFERRED_SHARED_MEMORY_CARVEOUT, 100)
         check(status, f"Loading {variant.describe()}, built with {binary.toolchain},", BundleError)
 
 

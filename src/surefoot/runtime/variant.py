@@ -77,6 +77,9 @@ class Variant:
     stages: int = 1
     registers: int | None = None  # the most for each thread
     strict: bool = False  # rounds as written, where the compiler would fuse products into sums as it saw fit
+    #: An SM changes its split of L1 and shared memory only when idle. With this, a small kernel asks for all shared,
+    #: so that a large one can start beside it. It does not change the binary.
+    max_carveout: bool = False
 
     @property
     def types(self) -> list[Type]:

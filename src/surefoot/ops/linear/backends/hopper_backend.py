@@ -1,6 +1,7 @@
 """The sm90 backend."""
 
 import functools
+from typing import cast
 
 import torch
 
@@ -97,7 +98,7 @@ class _HopperKernels(Kernels):
         self._codes = (self._quantized[0], spec.k) if spec.fp8_inputs else None
 
     def _maps(self, launch: Launch, x: tuple[int, int], out: tuple[int, int]) -> tuple[bytes, ...]:
-        tile, (tokens, n, k), device = launch.plan.tile, launch.sizes, self._device
+        tile, (tokens, n, k), device = cast(HopperTile, launch.plan.tile), launch.sizes, self._device
         weight = results = _map(device, self._weight_matrix, self._weight_itemsize, n, k, launch.plan.rows)
         source, itemsize = (self._codes, 1) if self._codes and not tile.quantizes else (x, 2)
         inputs = _map(device, source, itemsize, tokens, k, tile.box_m)

@@ -112,7 +112,8 @@ class Kernels:
         (values, channel_scales, block_scales), bias, input_scale, workspace = layer
         self._backend, self._layer, start = backend, layer, workspace.data_ptr()
         self._row_unit, self._n = 16 // spec.dtype.itemsize - 1, spec.n
-        self._cublas = cublas.Cublas(layer) if backend.gpu.is_real and cublas.serves(layer, spec.dtype) else None
+        may_use_cublas = backend.uses_cublas(backend.max_tokens) and cublas.serves(layer, spec.dtype)
+        self._cublas = cublas.Cublas(layer) if may_use_cublas else None
         group_stride = layout.scales_stride if spec.block_scales and input_scale is None else 0
         self._quantized = start + layout.codes, start + layout.scales, group_stride, address_of(input_scale)
         self._partials = start + layout.partials

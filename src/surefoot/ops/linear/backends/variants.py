@@ -50,15 +50,17 @@ def quantize_width(spec: LinearSpec) -> int:
 
 
 def quantize_variant(spec: LinearSpec, gpu: Gpu, width: int) -> Variant:
-    declared, warps = _some_parameters(spec, gpu, "x", "quantized", "sizes"), max(4, width // 1024)
-    return Variant(
-        f"{KERNELS}.quantize", "quantize", declared, QuantizeConstants(width, gpu.has_pdl), warps, strict=True
-    )
+    declared, constants = _some_parameters(spec, gpu, "x", "quantized", "sizes"), QuantizeConstants(width, gpu.has_pdl)
+    return _small_kernel("quantize", declared, constants, warps=max(4, width // 1024))
 
 
 def combine_variant(spec: LinearSpec, gpu: Gpu) -> Variant:
     declared = _some_parameters(spec, gpu, "sizes", "out", "schedule", "channels")
-    return Variant(f"{KERNELS}.combine", "combine", declared, CombineConstants(gpu.has_pdl), strict=True)
+    return _small_kernel("combine", declared, CombineConstants(gpu.has_pdl))
+
+
+def _small_kernel(name: str, declared: Parameters, constants: Any, warps: int = 4) -> Variant:
+    return Variant(f"{KERNELS}.{name}", name, declared, constants, warps, strict=True, max_carveout=True)
 
 
 def _some_parameters(spec: LinearSpec, gpu: Gpu, *names: str) -> Parameters:

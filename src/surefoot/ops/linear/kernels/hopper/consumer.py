@@ -59,7 +59,8 @@ def _add_scaled_products(
     product is added, they work on this consumer's next ones, or on the other consumer's.
     """
     PRODUCTS: gl.constexpr = C.STEPS * C.WAVES
-    unused, started = gl.zeros_like(accs[0]), ()
+    unused = gl.zeros_like(accs[0])
+    started: gl.tuple = ()
     for turn in gl.static_range(PRODUCTS + C.IN_FLIGHT - 1):
         if turn < PRODUCTS:
             a, b = _operands(stages, n, turn, RANK, C)

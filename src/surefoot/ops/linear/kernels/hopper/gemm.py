@@ -48,7 +48,10 @@ def gemm(
     fence_async_shared()
     arguments = (x, quantized, sizes, out, schedule, block_scales, channels, maps)
     gl.warp_specialize(
-        [(_run_role, (role, stages, unrounded, arguments, C)) for role in (0, 1, 2, 3, 4)[: C.CONSUMERS + C.QUANTIZE + 2]],
+        [
+            (_run_role, (role, stages, unrounded, arguments, C))
+            for role in (0, 1, 2, 3, 4)[: C.CONSUMERS + C.QUANTIZE + 2]
+        ],
         _by_role(C.CONSUMERS, C.QUANTIZE, 4, 4, 1),
         _by_role(C.CONSUMERS, C.QUANTIZE, C.CONSUMER_REGISTERS, _QUANTIZER_REGISTERS, _LOADER_REGISTERS),
     )

@@ -6,13 +6,13 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from surefoot.ops.linear.kernels.arguments import BlockScales, Matrix, Quantized, Schedule, Sizes
 from surefoot.ops.linear.kernels.hopper.arguments import ROW_FRACTIONS, HopperConstants
-from surefoot.ops.linear.kernels.hopper.stages import Stages, step_index
+from surefoot.ops.linear.kernels.hopper.stages import Stages, stage_scales, step_index
 from surefoot.ops.linear.kernels.quantize import GROUP
 from surefoot.ops.linear.kernels.schedule import item_count, work_of
 from surefoot.runtime.kernels.common import is_given, prefetch
 from surefoot.runtime.kernels.gluon_compat import async_load, barrier, tma_load
 from surefoot.runtime.kernels.pdl import pdl_sync
-from surefoot.runtime.kernels.pipeline import consumer_wait, producer_acquire, stage_of
+from surefoot.runtime.kernels.pipeline import consumer_wait, producer_acquire
 
 _ROW_FRACTIONS = gl.constexpr(ROW_FRACTIONS)
 _STEP_BYTES = gl.constexpr(128)  # of a row of the weight
@@ -38,7 +38,7 @@ def load_weights(
             if C.FP8_WEIGHTS and is_given(block_scales.base):
                 blocks = first // GROUP + gl.arange(0, C.STEPS, gl.BlockedLayout([1], [32], [1], [0]))
                 row = block_scales.base + work.row // GROUP * block_scales.row_stride
-                target = stages.block_scales.index(stage_of(stages.weights, n))
+                target = stage_scales(stages.block_scales, stages, n)
                 _copy_scales(target, row + blocks * block_scales.column_stride, blocks * GROUP < sizes.k, full)
             _expect_rows(full, schedule.rows, C)
             for step in gl.static_range(C.STEPS):
@@ -69,9 +69,7 @@ def load_inputs(
             if C.FP8_INPUTS:
                 groups, tokens = first // GROUP + places // C.PADDED_M, work.token + places % C.PADDED_M
                 scales = quantized.scales + groups * quantized.group_stride + tokens
-                _copy_scales(
-                    stages.input_scales.index(stage_of(stages.weights, n)), scales, groups * GROUP < sizes.k, full
-                )
+                _copy_scales(stage_scales(stages.input_scales, stages, n), scales, groups * GROUP < sizes.k, full)
             mbarrier.expect(full, C.STEPS * STEP_BYTES)
             for step in gl.static_range(C.STEPS):
                 for box in gl.static_range(BOXES):

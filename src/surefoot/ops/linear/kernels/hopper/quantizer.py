@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from surefoot.ops.linear.kernels.arguments import Matrix, Quantized, Schedule, Sizes
 from surefoot.ops.linear.kernels.hopper.arguments import HopperConstants
-from surefoot.ops.linear.kernels.hopper.stages import Stages
+from surefoot.ops.linear.kernels.hopper.stages import Stages, stage_scales
 from surefoot.ops.linear.kernels.quantize import GROUP, amax_of, codes_of, scale_for, scales_by_group, scales_by_token
 from surefoot.ops.linear.kernels.schedule import item_count, work_of
 from surefoot.runtime.kernels.common import load_or
@@ -83,7 +83,7 @@ def quantize_inputs(
             rounded = codes_of(values, scales, codes.dtype)
             full = producer_acquire(stages.inputs, n)
             codes.index(stage_of(stages.inputs, n)).store(rounded)
-            stages.input_scales.index(stage_of(stages.inputs, n)).store(scales)
+            stage_scales(stages.input_scales, stages, n).store(scales)
             fence_async_shared()
             barrier()
             mbarrier.arrive(full)

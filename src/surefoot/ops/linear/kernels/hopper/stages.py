@@ -47,6 +47,11 @@ def step_index(stages: Stages, n: gl.tensor, step: gl.constexpr, C: HopperConsta
 
 
 @gluon.jit
+def stage_scales(scales: gl.shared_memory_descriptor, stages: Stages, n: gl.tensor) -> gl.shared_memory_descriptor:
+    return scales.index(stage_of(stages.weights, n))
+
+
+@gluon.jit
 def step_scales(
     scales: gl.shared_memory_descriptor, index: gl.tensor, C: HopperConstants
 ) -> gl.shared_memory_descriptor:
