@@ -3,13 +3,14 @@
 import importlib
 import os
 import pickle
+import re
 import sys
 from pathlib import Path
 from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
 
 from surefoot.errors import BundleError
@@ -18,6 +19,7 @@ from surefoot.runtime.store import Binary
 from surefoot.runtime.variant import Variant
 
 _TENSOR_MEMORY_COLUMNS = 512  # of an SM, from sm100 on
+_AMENDMENT = re.compile(r"// amend (.+) to (.+)\n((?:(?!.*(?:// amend|\bbra\b)|\$L__).*\n)*)")
 
 
 def jit_function(variant: Variant) -> Any:
@@ -61,6 +63,23 @@ def compile_for_driver(variant: Variant, arch: str) -> Any:
     return compile_here(variant, arch)
 
 
+def binary_of(kernel: Any) -> bytes:
+    """A comment ``// amend PATTERN to REPLACEMENT`` changes the next match, which must come before any branch."""
+    ptx, amendments = _AMENDMENT.subn(_amended, kernel.asm.get("ptx", ""))
+    if not amendments:
+        return bytes(kernel.kernel)
+    target = kernel.metadata.target
+    return bytes(make_backend(target).make_cubin(ptx, kernel.metadata._asdict(), kernel.metadata, target.arch))
+
+
+def _amended(comment: re.Match[str]) -> str:
+    pattern, replacement, code = comment.groups()
+    code, found = re.subn(pattern, replacement, code, count=1)
+    if not found:
+        raise BundleError(f"Triton {triton.__version__} wrote no instruction like {pattern} where one was expected")
+    return code
+
+
 def _build(variant: Variant, arch: str) -> Binary:
     kernel = compile_for_driver(variant, arch)
     metadata = kernel.metadata
@@ -75,7 +94,7 @@ def _build(variant: Variant, arch: str) -> Binary:
             raise BundleError(
                 f"the kernel needs {columns:,} columns of tensor memory, and {arch} has {_TENSOR_MEMORY_COLUMNS}"
             )
-    return Binary(kernel.kernel, metadata.name, metadata.num_warps, metadata.shared, toolchain)
+    return Binary(binary_of(kernel), metadata.name, metadata.num_warps, metadata.shared, toolchain)
 
 
 if __name__ == "__main__":

@@ -64,6 +64,7 @@ class HopperBackend(KernelBackend):
             SWAP_AB=tile.swap_ab,
             QUANTIZE=tile.quantizes,
             PACED=tile.paced,
+            CLUSTERS=tile.cluster > 1,
             CONSUMERS=tile.consumers,
             WAVES=tile.waves,
             MMA_COLUMNS=tile.block_m if tile.swap_ab else tile.block_n,

@@ -20,6 +20,7 @@ class HopperTile(NamedTuple):
     store_stages: int = 0  # none where the weight is the first operand
     quantizes: bool = False
     paced: bool = True
+    cluster: int = 1
 
     @property
     def swap_ab(self) -> bool:

@@ -82,10 +82,10 @@ class KernelBackend(LinearBackend):
     def launch_of(self, plan: Plan, tokens: int) -> Launch:
         spec, schedule = self.spec, plan.schedule(self.spec, tokens)
         items = schedule.token_tiles * schedule.row_tiles * schedule.splits
-        launcher = self._launchers[plan.tile, schedule.splits > 1]
+        launcher, cluster = self._launchers[plan.tile, schedule.splits > 1], plan.tile.cluster
         grids = {
             "quantize": (tokens * ceil_div(spec.k, quantize_width(spec)), 1),
-            "gemm": (min(items, plan.programs or items), 1),
+            "gemm": (min(items, plan.programs // cluster) if plan.programs else items, cluster),
             "combine": (tokens, ceil_div(spec.n, COMBINE_COLUMNS)),
         }
         in_order = tuple(grids[variant.function] for variant in launcher.variants)

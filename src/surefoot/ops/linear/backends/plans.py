@@ -23,6 +23,10 @@ class Tile(Protocol):
     def quantizes(self) -> bool:
         """Whether it rounds x itself."""
 
+    @property
+    def cluster(self) -> int:
+        """How many programs take an item together. Each has a tile of its own, and they share the tokens."""
+
     def stage_columns(self, spec: LinearSpec) -> int:
         """A split of k is a multiple of it."""
 
@@ -37,7 +41,7 @@ class Plan(NamedTuple):
 
     def schedule(self, spec: LinearSpec, tokens: int) -> Schedule:
         columns = round_up(ceil_div(spec.k, self.splits), self.tile.stage_columns(spec))
-        tiles = ceil_div(tokens, self.tile.block_m), ceil_div(spec.n, self.rows)
+        tiles = ceil_div(tokens, self.tile.block_m), ceil_div(spec.n, self.rows * self.tile.cluster)
         band = _BAND_TOKENS // self.tile.block_m
         return Schedule(self.rows, *tiles, ceil_div(spec.k, columns), columns, band, self.delay, self.flags)
 

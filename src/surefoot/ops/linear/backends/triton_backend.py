@@ -25,6 +25,7 @@ class PortableTile(NamedTuple):
     block_k: int
     warps: int = 4
     quantizes: bool = False
+    cluster: int = 1
 
     def stage_columns(self, spec: LinearSpec) -> int:
         return self.block_k

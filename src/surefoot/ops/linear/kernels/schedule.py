@@ -37,7 +37,8 @@ def work_of(item: tl.tensor, schedule: Schedule, sizes: Sizes, BLOCK_M: tl.const
     row_tile, token_tile = _divmod(place, tl.minimum(schedule.band, schedule.token_tiles - first))
     k_start = split * schedule.split_columns
     k_stop = tl.minimum(k_start + schedule.split_columns, sizes.k)
-    return Work((first + token_tile) * BLOCK_M, row_tile * schedule.rows, split, k_start, k_stop)
+    row = (row_tile * tl.num_programs(1) + tl.program_id(1)) * schedule.rows  # the grid's second axis is a cluster
+    return Work((first + token_tile) * BLOCK_M, row, split, k_start, k_stop)
 
 
 @triton.jit

@@ -32,6 +32,7 @@ class HopperConstants(NamedTuple):
     SWAP_AB: bool  # the weight is the first operand, and so the accumulator holds the result transposed
     QUANTIZE: bool  # it rounds x itself
     PACED: bool  # it asks for its first weights a few stages at a time, and so needs barriers of their own
+    CLUSTERS: bool  # programs work in pairs, on the same tokens and neighbouring rows, and share their loads of x
     CONSUMERS: int  # warpgroups, which share the first operand's rows
     WAVES: int  # of each
     MMA_COLUMNS: int  # the second operand's rows

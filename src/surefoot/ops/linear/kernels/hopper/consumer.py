@@ -7,12 +7,19 @@ from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma,
 from surefoot.ops.linear.kernels.arguments import BlockScales
 from surefoot.ops.linear.kernels.hopper.arguments import HopperConstants
 from surefoot.ops.linear.kernels.hopper.epilogue import EpilogueArgs, affine_of, new_store_buffers, write_tile
-from surefoot.ops.linear.kernels.hopper.stages import Stages, step_index, step_scales, wait_for_stage
+from surefoot.ops.linear.kernels.hopper.stages import Stages, release_stage, step_index, step_scales, wait_for_stage
 from surefoot.ops.linear.kernels.hopper.waves import WAVE, first_of_wave, mma_layout, new_accumulators
 from surefoot.ops.linear.kernels.schedule import item_count, work_of
 from surefoot.runtime.kernels.common import is_given
 from surefoot.runtime.kernels.fp8 import widen
-from surefoot.runtime.kernels.pipeline import consumer_release, consumer_wait
+
+_BRANCH_NEVER_TAKEN = gl.constexpr("""{
+    .reg .pred p;
+    setp.lt.s32 p, $1, 0;
+    again: mov.u32 $0, %clock;
+    setp.ne.and.u32 p, $0, 0, p;
+    @p bra.uni again;
+}""")
 
 
 @gluon.jit
@@ -45,7 +52,7 @@ def _add_products(accs: gl.tuple, stages: Stages, n: gl.tensor, RANK: gl.constex
         a, b = _operands(stages, n, step, RANK, C)
         acc = warpgroup_mma(a, b, acc, is_async=True)
     acc = warpgroup_mma_wait(0, deps=[acc])
-    consumer_release(stages.weights, n)
+    release_stage(stages, n, C)
     return (acc,)
 
 
@@ -65,25 +72,25 @@ def _add_scaled_products(
         if turn < PRODUCTS:
             a, b = _operands(stages, n, turn, RANK, C)
             if turn and C.WAVES > 1:
-                accs = _finish_adding(accs, stages, n)
+                accs = _finish_adding(accs, n)
             started = started + (warpgroup_mma(a, b, unused, use_acc=False, is_async=True),)  # noqa: RUF005
         if turn >= C.IN_FLIGHT - 1:
             factors = _factors(stages, n, turn - C.IN_FLIGHT + 1, has_block_scales, RANK, C)
             product, started = warpgroup_mma_wait(len(started) - 1, deps=[started[0]]), started[1:]
             if turn == PRODUCTS + C.IN_FLIGHT - 2:
-                consumer_release(stages.weights, n)
+                release_stage(stages, n, C)
             accs = accs[1:] + (gl.fma(product, factors, accs[0]),)  # noqa: RUF005
     return accs
 
 
 @gluon.jit
-def _finish_adding(accs: gl.tuple, stages: Stages, n: gl.tensor) -> gl.tuple:
+def _finish_adding(accs: gl.tuple, n: gl.tensor) -> gl.tuple:
     """Else the next product would start while the last one still holds its registers, and two waves have none to spare.
 
-    Neither wait has anything to wait for. LLVM moves no sum below the first, and ptxas no product above the second.
+    LLVM moves no sum below the wait, which has nothing to wait for. ptxas moves no product above the branch.
     """
     last = warpgroup_mma_wait(0, deps=[accs[1]])
-    consumer_wait(stages.weights, n)
+    gl.inline_asm_elementwise(_BRANCH_NEVER_TAKEN, "=r,r", [n], gl.int32, False, 1)
     return accs[0], last
 
 

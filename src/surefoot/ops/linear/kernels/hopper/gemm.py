@@ -22,6 +22,7 @@ from surefoot.ops.linear.kernels.hopper.epilogue import EpilogueArgs
 from surefoot.ops.linear.kernels.hopper.loaders import load_inputs, load_weights, prefetch_first_weights
 from surefoot.ops.linear.kernels.hopper.quantizer import load_unrounded, new_unrounded, quantize_inputs
 from surefoot.ops.linear.kernels.hopper.stages import Stages, new_stages
+from surefoot.runtime.kernels.multicast import sync_pair
 from surefoot.runtime.kernels.pipeline import Pipeline
 
 _LOADER_REGISTERS, _QUANTIZER_REGISTERS = gl.constexpr(LOADER_REGISTERS), gl.constexpr(QUANTIZER_REGISTERS)
@@ -47,32 +48,43 @@ def gemm(
     unrounded = new_unrounded(maps.x.dtype, C) if C.QUANTIZE else ()
     fence_async_shared()
     arguments = (x, quantized, sizes, out, schedule, block_scales, channels, maps)
+    ROLES: gl.constexpr = C.CONSUMERS + C.QUANTIZE + 2 + C.CLUSTERS
     gl.warp_specialize(
-        [
-            (_run_role, (role, stages, unrounded, arguments, C))
-            for role in (0, 1, 2, 3, 4)[: C.CONSUMERS + C.QUANTIZE + 2]
-        ],
-        _by_role(C.CONSUMERS, C.QUANTIZE, 4, 4, 1),
-        _by_role(C.CONSUMERS, C.QUANTIZE, C.CONSUMER_REGISTERS, _QUANTIZER_REGISTERS, _LOADER_REGISTERS),
+        [(_run_role, (role, stages, unrounded, arguments, C)) for role in (0, 1, 2, 3, 4, 5)[:ROLES]],
+        _by_role(C.CONSUMERS, C.QUANTIZE, C.CLUSTERS, 4, 4, 1, 2),
+        _by_role(
+            C.CONSUMERS,
+            C.QUANTIZE,
+            C.CLUSTERS,
+            C.CONSUMER_REGISTERS,
+            _QUANTIZER_REGISTERS,
+            _LOADER_REGISTERS,
+            _LOADER_REGISTERS,
+        ),
     )
 
 
 @gluon.jit
 def _run_role(ROLE: gl.constexpr, stages: Stages, unrounded: Pipeline, arguments: gl.tuple, C: HopperConstants) -> None:
     x, quantized, sizes, out, schedule, block_scales, channels, maps = arguments
+    LOADERS: gl.constexpr = C.CONSUMERS + C.QUANTIZE
+    if C.CLUSTERS:
+        sync_pair()
     if ROLE < C.CONSUMERS:
         consume(stages, block_scales, EpilogueArgs(out, maps.out, channels, sizes, schedule), ROLE, C)
-    elif ROLE < C.CONSUMERS + C.QUANTIZE:
+    elif ROLE < LOADERS:
         quantize_inputs(unrounded, stages, x, quantized, sizes, schedule, C)
-    elif ROLE == C.CONSUMERS + C.QUANTIZE:
+    elif ROLE == LOADERS:
         load_weights(stages, maps.weight, block_scales, sizes, schedule, C)
     elif C.QUANTIZE:
         load_unrounded(unrounded, maps.x, sizes, schedule, C)
-    else:
+    elif ROLE == LOADERS + 1:
         load_inputs(stages, maps.x, quantized, sizes, schedule, C)
 
 
 @gluon.constexpr_function
-def _by_role(consumers: int, quantizes: bool, consumer: int, quantizer: int, loader: int) -> list[int]:
+def _by_role(
+    consumers: int, quantizes: bool, clusters: bool, consumer: int, quantizer: int, loader: int, idle: int
+) -> list[int]:
     """Gluon takes no entry for the first role, which runs on the warps that were launched."""
-    return [consumer] * (consumers - 1) + [quantizer] * quantizes + [loader, loader]
+    return [consumer] * (consumers - 1) + [quantizer] * quantizes + [loader, loader] + [idle] * clusters

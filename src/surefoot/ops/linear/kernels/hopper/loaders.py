@@ -11,6 +11,7 @@ from surefoot.ops.linear.kernels.quantize import GROUP
 from surefoot.ops.linear.kernels.schedule import item_count, work_of
 from surefoot.runtime.kernels.common import is_given, prefetch
 from surefoot.runtime.kernels.gluon_compat import async_load, barrier, tma_load
+from surefoot.runtime.kernels.multicast import tma_load_to_pair
 from surefoot.runtime.kernels.pdl import pdl_sync
 from surefoot.runtime.kernels.pipeline import consumer_wait, producer_acquire
 
@@ -37,7 +38,7 @@ def load_weights(
             full = producer_acquire(stages.weights, n)
             if C.FP8_WEIGHTS and is_given(block_scales.base):
                 blocks = first // GROUP + gl.arange(0, C.STEPS, gl.BlockedLayout([1], [32], [1], [0]))
-                row = block_scales.base + work.row // GROUP * block_scales.row_stride
+                row = block_scales.base + gl.minimum(work.row, sizes.n - 1) // GROUP * block_scales.row_stride
                 target = stage_scales(stages.block_scales, stages, n)
                 _copy_scales(target, row + blocks * block_scales.column_stride, blocks * GROUP < sizes.k, full)
             _expect_rows(full, schedule.rows, C)
@@ -71,11 +72,17 @@ def load_inputs(
                 scales = quantized.scales + groups * quantized.group_stride + tokens
                 _copy_scales(stage_scales(stages.input_scales, stages, n), scales, groups * GROUP < sizes.k, full)
             mbarrier.expect(full, C.STEPS * STEP_BYTES)
-            for step in gl.static_range(C.STEPS):
-                for box in gl.static_range(BOXES):
-                    target = stages.inputs.data.index(step_index(stages, n, step, C) * BOXES + box)
-                    tma_load(descriptor, [work.token + box * C.BOX_M, first + step * C.BLOCK_K], full, target)
+            for box in gl.static_range(C.STEPS * BOXES):
+                target = stages.inputs.data.index(step_index(stages, n, 0, C) * BOXES + box)
+                place = work.token + box % BOXES * C.BOX_M, first + box // BOXES * C.BLOCK_K
+                if C.CLUSTERS:
+                    tma_load_to_pair(descriptor, place, full, target, (n + box) % 2 == gl.program_id(1))
+                else:
+                    tma_load(descriptor, place, full, target)
             n += 1
+    if C.CLUSTERS:  # the other program's last releases must find this one still here
+        for later in range(n, n + C.STAGES):
+            producer_acquire(stages.inputs, later)
 
 
 @gluon.jit

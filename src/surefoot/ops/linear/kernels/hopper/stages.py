@@ -7,7 +7,15 @@ from triton.experimental.gluon import language as gl
 
 from surefoot.ops.linear.kernels.hopper.arguments import HopperConstants
 from surefoot.runtime.kernels.gluon_compat import reinterpret
-from surefoot.runtime.kernels.pipeline import Pipeline, consumer_wait, new_barriers, new_pipeline, stage_of
+from surefoot.runtime.kernels.multicast import arrive_in_pair
+from surefoot.runtime.kernels.pipeline import (
+    Pipeline,
+    consumer_release,
+    consumer_wait,
+    new_barriers,
+    new_pipeline,
+    stage_of,
+)
 from surefoot.runtime.kernels.swizzle import new_matrices
 
 _PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -28,7 +36,7 @@ def new_stages(weight_dtype: gl.constexpr, input_dtype: gl.constexpr, C: HopperC
     input_steps = new_matrices(input_dtype, C.STAGES * C.STEPS * C.BLOCK_M // C.BOX_M, C.BOX_M, C.BLOCK_K)
     block_scales = gl.allocate_shared_memory(gl.float32, [C.STAGES, C.STEPS], _PLAIN) if C.FP8_WEIGHTS else ()
     scales = gl.allocate_shared_memory(gl.float32, [C.STAGES, C.STEPS * C.PADDED_M], _PLAIN) if C.FP8_INPUTS else ()
-    weights = new_pipeline(weight_steps, C.STAGES, 1 if C.PACED else 2, C.CONSUMERS)
+    weights = new_pipeline(weight_steps, C.STAGES, 1 if C.PACED else 2, C.CONSUMERS * (1 + C.CLUSTERS))
     inputs = Pipeline(input_steps, new_barriers(C.STAGES, 1) if C.PACED else weights.full, weights.empty)
     return Stages(weights, inputs, block_scales, scales)
 
@@ -38,6 +46,15 @@ def wait_for_stage(stages: Stages, n: gl.tensor, C: HopperConstants) -> None:
     consumer_wait(stages.inputs, n)
     if C.PACED:
         consumer_wait(stages.weights, n)
+
+
+@gluon.jit
+def release_stage(stages: Stages, n: gl.tensor, C: HopperConstants) -> None:
+    """In a pair, the other program writes to it too."""
+    if C.CLUSTERS:
+        arrive_in_pair(stages.weights.empty.index(stage_of(stages.weights, n)))
+    else:
+        consumer_release(stages.weights, n)
 
 
 @gluon.jit
