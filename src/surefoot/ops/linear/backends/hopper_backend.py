@@ -7,9 +7,9 @@ import torch
 
 from surefoot import checks
 from surefoot.devices import Gpu
-from surefoot.ops.linear.backends import hopper_tiles
 from surefoot.ops.linear.backends.base import Layer, Multiply
-from surefoot.ops.linear.backends.hopper_tiles import HopperTile, step_columns
+from surefoot.ops.linear.backends.hopper_plans import ranked_plans
+from surefoot.ops.linear.backends.hopper_tiles import HopperTile, step_columns, tiles_for
 from surefoot.ops.linear.backends.kernel_backend import KernelBackend, Kernels, Launch
 from surefoot.ops.linear.backends.plans import Plan
 from surefoot.ops.linear.backends.variants import KERNELS, gemm_parameters
@@ -40,7 +40,7 @@ class HopperBackend(KernelBackend):
 
     @classmethod
     def tiles(cls, spec: LinearSpec, gpu: Gpu) -> tuple[HopperTile, ...]:
-        return hopper_tiles.tiles_for(spec)
+        return tuple(tiles_for(spec))
 
     @classmethod
     def gemm_variant(cls, spec: LinearSpec, tile: HopperTile, gpu: Gpu) -> Variant:
@@ -71,6 +71,7 @@ class HopperBackend(KernelBackend):
             STEPS=tile.steps,
             STAGES=tile.stages,
             IN_FLIGHT=tile.in_flight,
+            PREFETCHED=tile.prefetched,
             STORE_STAGES=tile.store_stages,
             CONSUMER_REGISTERS=tile.registers,
         )
@@ -81,7 +82,7 @@ class HopperBackend(KernelBackend):
 
     @classmethod
     def plans(cls, spec: LinearSpec, gpu: Gpu, tokens: int, aligned: bool = True) -> list[Plan]:
-        return [hopper_tiles.fastest_plan(spec, gpu, tokens, aligned)]
+        return ranked_plans(spec, gpu.sms, tokens, aligned)
 
     @classmethod
     def prefers_cublas(cls, spec: LinearSpec, gpu: Gpu, tokens: int) -> bool:

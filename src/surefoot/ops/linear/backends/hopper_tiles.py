@@ -1,10 +1,10 @@
 """The tiles of the Hopper kernel."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from surefoot.devices import Gpu
-from surefoot.ops.linear.backends.plans import Plan
-from surefoot.ops.linear.kernels.hopper.arguments import LOADER_REGISTERS, MMA_ROWS, QUANTIZER_REGISTERS
+from surefoot.ops.linear.kernels.arguments import SCALE_BLOCK
+from surefoot.ops.linear.kernels.hopper.arguments import LOADER_REGISTERS, MMA_ROWS, QUANTIZER_REGISTERS, ROW_FRACTIONS
 from surefoot.ops.linear.spec import LinearSpec
 from surefoot.runtime.variant import round_up
 
@@ -21,6 +21,7 @@ class HopperTile(NamedTuple):
     quantizes: bool = False
     paced: bool = True
     cluster: int = 1
+    prefetched: int = 4  # steps
 
     @property
     def swap_ab(self) -> bool:
@@ -40,6 +41,11 @@ class HopperTile(NamedTuple):
         groups = [self.registers] * self.consumers + [QUANTIZER_REGISTERS] * self.quantizes + [LOADER_REGISTERS]
         return round_up(-(-sum(groups) // len(groups)), 8)
 
+    def heights(self, spec: LinearSpec) -> list[int]:
+        """What `Plan.rows` may be. A tile must lie within one row of blocks."""
+        every = range(self.block_n, 0, -self.block_n // ROW_FRACTIONS) if self.swap_ab else [self.block_n]
+        return [rows for rows in every if not spec.block_scales or SCALE_BLOCK % rows == 0]
+
     def stage_columns(self, spec: LinearSpec) -> int:
         return self.steps * step_columns(spec)
 
@@ -48,23 +54,41 @@ def step_columns(spec: LinearSpec) -> int:
     return 128 // spec.weight_dtype.itemsize
 
 
-T = HopperTile
-DENSE = (T(16, 64, 1, 2, 5, 88), T(64, 64, 1, 2, 3, 120), T(128, 128, 2, 1, 6, 232), T(128, 256, 2, 1, 4, 232, 1, 2))
-FP8 = (
-    T(8, 64, 1, 4, 3, 88, 4, 0, True),
-    T(16, 64, 1, 2, 5, 88, 2),
-    T(64, 64, 1, 2, 3, 168, 2),
-    T(128, 128, 2, 1, 6, 232),
-    T(256, 128, 2, 1, 3, 232, 1, 4),
-)
-WIDENED = (T(16, 64, 1, 2, 4, 168, 2), T(64, 64, 1, 1, 4, 168), T(128, 128, 2, 1, 4, 232))
+class Pace(NamedTuple):
+    """A tile's microseconds, where it does not wait for memory."""
+
+    call: float
+    item: float
+    step: float
 
 
-def tiles_for(spec: LinearSpec) -> tuple[HopperTile, ...]:
+_T = HopperTile
+DENSE = {
+    _T(16, 64, 1, 4, 5, 88, prefetched=8): Pace(2.0, 0.3, 0.06),
+    _T(64, 64, 1, 4, 3, 120): Pace(2.0, 0.5, 0.10),
+    _T(64, 32, 1, 4, 4, 88, 1, 1): Pace(2.0, 0.4, 0.07),
+    _T(64, 128, 1, 2, 4, 200, 1, 2, paced=False): Pace(2.0, 0.6, 0.2),
+    _T(128, 64, 2, 2, 4, 120, 1, 1, paced=False): Pace(2.0, 0.6, 0.2),
+    _T(128, 128, 2, 1, 6, 232, paced=False): Pace(2.0, 1.0, 0.37),
+    _T(128, 256, 2, 1, 4, 232, 1, 2, paced=False): Pace(2.0, 1.4, 0.7),
+}
+FP8 = {
+    _T(16, 64, 1, 4, 5, 104, 4): Pace(3.0, 0.3, 0.07),
+    _T(64, 64, 1, 2, 6, 168, 2): Pace(3.0, 0.6, 0.16),
+    _T(64, 64, 1, 2, 6, 168, 2, 1): Pace(3.0, 0.5, 0.14),
+    _T(64, 32, 1, 4, 4, 136, 4, 1): Pace(3.0, 0.4, 0.09),
+    _T(64, 128, 1, 2, 4, 232, 2, 2, paced=False): Pace(3.0, 0.6, 0.26),
+    _T(128, 64, 2, 2, 4, 168, 2, 1, paced=False): Pace(3.0, 0.6, 0.24),
+    _T(128, 128, 2, 2, 3, 232, 2, 1, paced=False): Pace(3.0, 0.9, 0.44),
+    _T(128, 128, 2, 1, 6, 232, paced=False): Pace(3.0, 1.2, 0.55),
+    _T(256, 128, 2, 1, 3, 232, 1, 4, paced=False): Pace(3.0, 1.4, 0.85),
+}
+WIDENED = {
+    _T(16, 64, 1, 2, 8, 168, 2): Pace(2.0, 0.3, 0.16),
+    _T(64, 64, 1, 2, 4, 232, 2): Pace(2.0, 0.5, 0.26),
+    _T(128, 128, 2, 1, 4, 232, paced=False): Pace(2.0, 1.2, 0.9),
+}
+
+
+def tiles_for(spec: LinearSpec) -> Mapping[HopperTile, Pace]:
     return FP8 if spec.fp8_inputs else WIDENED if spec.is_fp8 else DENSE
-
-
-def fastest_plan(spec: LinearSpec, gpu: Gpu, tokens: int, aligned: bool) -> Plan:
-    tiles = [tile for tile in tiles_for(spec) if aligned or tile.swap_ab]
-    tile = next((each for each in tiles if tokens <= each.block_m), tiles[-1])
-    return Plan(tile, tile.block_n, 1, gpu.sms)

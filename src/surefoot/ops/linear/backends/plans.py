@@ -36,14 +36,12 @@ class Plan(NamedTuple):
     rows: int  # of the weight in a tile
     splits: int = 1  # of k, at most
     programs: int | None = None  # if they are persistent
-    delay: int = 1 << 30
-    flags: int = 1
 
     def schedule(self, spec: LinearSpec, tokens: int) -> Schedule:
         columns = round_up(ceil_div(spec.k, self.splits), self.tile.stage_columns(spec))
         tiles = ceil_div(tokens, self.tile.block_m), ceil_div(spec.n, self.rows * self.tile.cluster)
         band = _BAND_TOKENS // self.tile.block_m
-        return Schedule(self.rows, *tiles, ceil_div(spec.k, columns), columns, band, self.delay, self.flags)
+        return Schedule(self.rows, *tiles, ceil_div(spec.k, columns), columns, band)
 
     def describe(self) -> str:
         split = f", k split {self.splits} ways" if self.splits > 1 else ""

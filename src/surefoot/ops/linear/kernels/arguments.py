@@ -63,8 +63,6 @@ class Schedule(NamedTuple):
     splits: Any
     split_columns: Any
     band: Any  # token tiles that pass over the weight together
-    delay: Any
-    flags: Any
 
 
 class GemmConstants(NamedTuple):

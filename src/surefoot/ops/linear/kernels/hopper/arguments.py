@@ -39,5 +39,6 @@ class HopperConstants(NamedTuple):
     STEPS: int  # in a stage
     STAGES: int
     IN_FLIGHT: int  # fp8 products that a consumer has under way, each in registers of its own
+    PREFETCHED: int  # steps of its first weights that it asks the L2 for at once
     STORE_STAGES: int  # buffers from which a consumer's results leave by TMA
     CONSUMER_REGISTERS: int

@@ -42,8 +42,7 @@ def gemm(
     C: HopperConstants,
 ) -> None:
     """Computes and writes what the portable `gemm` does. Grid: the persistent programs, which take items in turn."""
-    if schedule.flags >> 4:
-        prefetch_first_weights(weight, sizes, schedule, C)
+    prefetch_first_weights(weight, sizes, schedule, C)
     stages = new_stages(maps.weight.dtype, maps.weight.dtype if C.FP8_INPUTS else maps.x.dtype, C)
     unrounded = new_unrounded(maps.x.dtype, C) if C.QUANTIZE else ()
     fence_async_shared()

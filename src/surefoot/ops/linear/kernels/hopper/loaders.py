@@ -28,13 +28,17 @@ def load_weights(
     schedule: Schedule,
     C: HopperConstants,
 ) -> None:
-    """It does not wait for the kernel before this one, so the pipeline is full of weights when x arrives."""
-    n = gl.to_tensor(0)
+    """It does not wait for the kernel before this one, so there are weights in the pipeline when x arrives.
+
+    An SM's loads return in order, and the first of x would queue behind a whole pipeline of weights. So a paced tile
+    fills its pipeline with only ``lead`` stages in flight: one more if they are light.
+    """
+    n, lead = gl.to_tensor(0), 3 if C.BLOCK_M <= 16 and schedule.rows < C.BLOCK_N else 2
     for item in range(gl.program_id(0), item_count(schedule), gl.num_programs(0)):
         work = work_of(item, schedule, sizes, C.BLOCK_M)
         for first in range(work.k_start, work.k_stop, C.STEPS * C.BLOCK_K):
-            if C.PACED and n >= schedule.delay and n < C.STAGES:
-                consumer_wait(stages.weights, n - schedule.delay)
+            if C.PACED and n >= lead and n < C.STAGES:
+                consumer_wait(stages.weights, n - lead)
             full = producer_acquire(stages.weights, n)
             if C.FP8_WEIGHTS and is_given(block_scales.base):
                 blocks = first // GROUP + gl.arange(0, C.STEPS, gl.BlockedLayout([1], [32], [1], [0]))
@@ -91,7 +95,7 @@ def prefetch_first_weights(weight: Matrix, sizes: Sizes, schedule: Schedule, C: 
     work = work_of(gl.program_id(0), schedule, sizes, C.BLOCK_M)
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0])
     rows = gl.minimum(gl.arange(0, C.BLOCK_N, gl.SliceLayout(1, LAYOUT)), schedule.rows - 1)
-    columns = gl.arange(0, 8, gl.SliceLayout(0, LAYOUT)) * ((schedule.flags >> 7) * C.BLOCK_K // 128)
+    columns = gl.arange(0, 8, gl.SliceLayout(0, LAYOUT)) * (C.PREFETCHED * C.BLOCK_K // 8)
     rows, columns = gl.minimum(work.row + rows, sizes.n - 1), gl.minimum(work.k_start + columns, sizes.k - 1)
     prefetch(weight.base + rows[:, None] * weight.stride + columns[None, :])
 
