@@ -19,7 +19,7 @@ from surefoot.ops.attention.self_test import check_attention
 from surefoot.ops.sampling.self_test import check_sampling
 from surefoot.runtime import loader
 from tests.deploy.configs import GPT_OSS_20B, QWEN3_32B, attention_of, save
-from tests.support import DEVICE, HAS_GPU, ints
+from tests.support import DEVICE, HAS_GPU, HAS_HOPPER, ints
 
 GPU = gpu_of(resolve(DEVICE))
 TARGET = target_of(GPU) or GPUS["h100"]
@@ -79,7 +79,7 @@ def test_a_cold_start_that_fails_gets_no_time(tmp_path):
 
 
 def test_every_kernel_that_serving_loads_is_one_that_a_bundle_gets(nothing_loaded, tmp_path, monkeypatch):
-    for name in ("SUREFOOT_ATTENTION", "SUREFOOT_SAMPLER", "SUREFOOT_LINEAR"):
+    for name in ("SUREFOOT_ATTENTION", "SUREFOOT_SAMPLER"):
         monkeypatch.setenv(name, "triton")
     small = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "vocab_size": 300}
     model = read_model(save(tmp_path, GPT_OSS_20B | small), dtype=torch.float16)
@@ -89,7 +89,9 @@ def test_every_kernel_that_serving_loads_is_one_that_a_bundle_gets(nothing_loade
             assert check_attention(sf.PagedAttention(form, sf.Limits(), device=DEVICE)) is None
     for dtype in (torch.float32, torch.float16):
         assert check_sampling(sf.Sampler(model.vocab, dtype=dtype, device=DEVICE)) is None
-    sf.Linear(sf.Weight.dense(torch.zeros(8, 16, dtype=torch.float16, device=DEVICE)), dtype=torch.float16)
+    weight = sf.Weight.dense(torch.zeros(8, 16, dtype=torch.float16, device=DEVICE))
+    for backend in ["hopper"] * HAS_HOPPER + ["triton"]:  # a bundle gets every backend that can serve
+        sf.Linear(weight, dtype=torch.float16, backend=backend)
     assert {variant for variant, _ in loader._kernels} == set(Deployment.of(model, GPU).variants())
 
 
