@@ -4,6 +4,7 @@ import importlib
 import inspect
 import tomllib
 from pathlib import Path
+from types import FunctionType, MethodType
 
 import torch
 import typer
@@ -32,7 +33,7 @@ def describe(name, value):
     else:
         yield name + signature(value)
         for member, inner in inspect.getmembers(value) if isinstance(value, type) else ():
-            if inspect.isfunction(inner) and (member == "__call__" or not member.startswith("_")):
+            if isinstance(inner, FunctionType | MethodType) and (member == "__call__" or not member.startswith("_")):
                 yield f"{name}.{member}{signature(inner)}"
             elif isinstance(inner, property) and not member.startswith("_"):
                 yield f"{name}.{member}"

@@ -47,6 +47,7 @@ def test_the_doctor_tries_each_format_once_and_says_what_is_left_out(surefoot, t
     note = "Left out of linear: the MLPs (they are experts)."
     assert examine(surefoot, model) == (0, [f"linear, {each}" for each in formats], [note])
     assert note in surefoot("doctor", model)[1]
+    assert "The size for linear leaves out the MLPs (they are experts)." in surefoot("workspace", model)[2]
 
 
 @no_gpu

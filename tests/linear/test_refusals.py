@@ -1,5 +1,6 @@
 """What cannot be served is refused, in words that name the argument."""
 
+import contextlib
 import math
 
 import pytest
@@ -36,6 +37,8 @@ WEIGHTS = {
     "scales is nan": lambda: fp8(math.nan),
     "scales is a list": lambda: fp8([1.0] * 130),
     r"scales has shape \[32\]; it must be one number or \[130\]": lambda: fp8(zeros(32)),
+    r"scales has shape \[3\].*fused matrices": lambda: fp8(zeros(3)),
+    r"codes is uint8.*codes.view": lambda: sf.Weight.fp8(zeros(4, 32, dtype=torch.uint8), 1.0),
     r"scales has shape \[2, 1\].*pass block=\(128, 128\)": lambda: fp8(zeros(2, 1)),
     r"scales has shape \[1, 1\]; it must be \[2, 1\]": lambda: fp8(zeros(1, 1), (128, 128)),
     "scales is a float; it must be a torch.Tensor": lambda: fp8(1.0, (128, 128)),
@@ -102,6 +105,17 @@ def test_out_may_lie_beside_x_but_not_over_it(backend):
     for x, out in [(rows[:2], rows[2:]), (rows[2:], rows[:2]), (wide[:, :32], wide[:, 32:])]:
         x.copy_(case.inputs(2))
         case.assert_matches(x, linear(x, out=out))
+
+
+@pytest.mark.parametrize("start", range(0, 400, 7))
+def test_with_one_row_stride_out_is_refused_exactly_where_it_meets_x(start):
+    def views(flat):
+        return flat.as_strided((3, 16), (50, 1), 180), flat.as_strided((3, 20), (50, 1), start)
+
+    x_places, out_places = views(torch.arange(600))
+    meets = bool(torch.isin(x_places, out_places).any())
+    with pytest.raises(sf.InputError, match="out overlaps x") if meets else contextlib.nullcontext():
+        sf.Linear(sf.Weight.dense(zeros(20, 16)), dtype=HALF, backend="torch")(*views(zeros(600)))
 
 
 def test_a_workspace_that_does_not_suit():

@@ -1,5 +1,8 @@
 """What a server relies on: reloading, a shared workspace, no waiting or allocation, CUDA graphs, torch.compile."""
 
+import copy
+import io
+
 import pytest
 import torch
 
@@ -182,3 +185,21 @@ def test_graphs_replay_with_new_inputs_after_other_calls(backend, form):
         linear(case.inputs(1024))
         graph.replay()
         case.assert_matches(x, y)
+
+
+@pytest.mark.parametrize("form", ["dense", "tensor-static", "block-dynamic"])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda linear: torch.load(saved(linear), weights_only=False)])
+def test_a_copy_of_a_layer_has_tensors_of_its_own(backend, form, duplicate):
+    case = Case(form)
+    linear, x = case.layer(backend, max_tokens=2), case.inputs(2)
+    expected, twin = linear(x), duplicate(linear)
+    for tensor in (case.values.view(torch.uint8), case.bias, linear._layer.workspace):
+        tensor.zero_()
+    assert same_bits(twin(x), expected)
+    assert (twin.backend, twin.max_tokens) == (backend, 2)
+    assert not linear._layer.workspace.any()
+
+
+def saved(value):
+    torch.save(value, file := io.BytesIO())
+    return io.BytesIO(file.getvalue())

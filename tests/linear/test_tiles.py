@@ -125,7 +125,7 @@ def test_the_planner_chooses_only_plans_that_the_kernels_serve(name, gpu, form):
     counts = [1, 2, 8, 9, 16, 17, 33, 64, 65, 129, 257, 1000, 8192]
     for (n, k), tokens, aligned, invariant in itertools.product(shapes, counts, (True, False), (True, False)):
         spec = spec_of(form, torch.bfloat16, n, k, batch_invariant=invariant)
-        plan = backend.plan(spec, gpu, tokens, aligned)
+        plan = backend.plans(spec, gpu, tokens, aligned)[0]
         splits, layout = plan.schedule(spec, tokens).splits, lay_out(spec, tokens)
         assert plan.tile in backend.tiles(spec_of(form, torch.bfloat16, batch_invariant=invariant), gpu)
         assert forcing.takes(plan.tile, tokens)

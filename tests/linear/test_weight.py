@@ -46,6 +46,12 @@ def test_scales_are_taken_as_checkpoints_give_them_and_only_float32_in_place(sha
     assert torch.equal(weight.dequantize(), expected * (2 if dtype == torch.float32 else 1))
 
 
+def test_block_scales_are_taken_as_modelopt_gives_them():
+    case = Case("block", 200, 272)
+    weight = sf.Weight.fp8(case.values, case.scales[:, None, :, None], (128, 128))
+    assert torch.equal(weight.dequantize(), case.matrix().float())
+
+
 def test_a_weight_describes_itself():
     weight = Case("block", 200, 32).weight()
     assert repr(weight) == f"Weight([200, 32], float8_e4m3fn, block scales, {weight.device})"

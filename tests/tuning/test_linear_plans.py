@@ -57,7 +57,7 @@ def test_a_stored_winner_runs_within_its_band_alone(cache, launched):
 def test_a_winner_that_is_no_other_candidate_leaves_the_default(cache, launched, winner):
     store(cache, SUBJECT, winner)
     assert "are tuned" not in checked_layer(8).explain()
-    assert launched == [WITH_PLANS["triton"].plan(SPEC, GPU, 8)]
+    assert launched == WITH_PLANS["triton"].plans(SPEC, GPU, 8)[:1]
 
 
 def test_a_winner_is_passed_over_at_a_count_that_it_cannot_serve():

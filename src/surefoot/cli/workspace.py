@@ -34,6 +34,7 @@ def workspace(
     from surefoot.deploy.memory import allocated, memory_for
     from surefoot.deploy.servers import VLLM_PAGE_SIZE, Server, limits_under
     from surefoot.devices import products_of
+    from surefoot.ops import operators
     from surefoot.ops.limits import Limits
 
     gpu = options.parse_target(target) if target is not None else options.local_gpu() or options.parse_target("h100")
@@ -53,6 +54,9 @@ def workspace(
             f"warning: The size grows with a GPU's SMs, so this is an upper bound, for the {gpu.sms} that {gpu.arch} "
             f"can have. For the exact size, give --target one of {', '.join(products_of(gpu.arch))}."
         )
+    for operator in operators():
+        if parts := operator.left_out(served):
+            log(f"warning: The size for {operator.server_name} leaves out {'; '.join(parts)}.")
     if as_json:
         facts = {"target": gpu.name, "exact": not gpu.is_architecture, "kv_dtype_source": served.kv_dtype_source}
         write_json({"bytes": total, **facts, **_by_operator(memory, taken, layers)})

@@ -181,7 +181,8 @@ def _note_optional_gaps(
             unbundled |= {spec for spec, needed in needs.items() if misses.keys() & needed}
             report.notes.append(
                 f"The bundles lack {len(misses)} {operator.name} kernels for {deployment.family} on {gpu.name}. "
-                "No integration uses them. If your program does, build the bundle again with this release."
+                "No integration uses them. If your program does, add them with: "
+                "surefoot bundle build MODEL --target GPU --out DIR"
             )
     return unbundled
 

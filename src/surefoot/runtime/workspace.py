@@ -6,6 +6,7 @@ from surefoot import checks
 from surefoot.errors import InputError, WorkspaceError
 
 ALIGNMENT = 16
+REGION_ALIGNMENT = 128  # a cache line
 
 
 def take_workspace(given: torch.Tensor | None, size: int, device: torch.device, need: str) -> torch.Tensor:

@@ -58,6 +58,8 @@ class Weight:
         ``scales`` is one number, or ``[n]``. With ``block=(128, 128)`` it has one for each block of that size, where
         the last blocks may be partial. With experts it has their axis first, and a single scale is one for each.
         """
+        if isinstance(codes, torch.Tensor) and codes.dtype == torch.uint8:
+            raise InputError("codes is uint8; if its bytes are e4m3, pass codes.view(torch.float8_e4m3fn).")
         codes = _matrix("codes", codes, (E4M3,))
         if block is None:
             return cls(Stored(codes, channel_scales=_channel_scales(scales, codes)))
@@ -65,6 +67,8 @@ class Weight:
             raise InputError(f"block is {block!r}; it must be ({SCALE_BLOCK}, {SCALE_BLOCK}) or None.")
         *experts, n, k = codes.shape
         shape = *experts, ceil_div(n, SCALE_BLOCK), ceil_div(k, SCALE_BLOCK)
+        if isinstance(scales, torch.Tensor) and scales.shape == (*shape[:-1], 1, shape[-1], 1):  # as ModelOpt has them
+            scales = scales.squeeze((-3, -1))
         return cls(Stored(codes, block_scales=float32_scales("scales", scales, shape, codes.device)))
 
     @property
@@ -116,7 +120,9 @@ def _channel_scales(scales: float | torch.Tensor, codes: torch.Tensor) -> torch.
             checked = float32_scales("scales", scales.reshape(wanted), wanted, codes.device)
             return checked if wanted == shape else checked[:, None].expand(shape)
     single = "one number" if len(shape) == 1 else f"{list(shape[:-1])}"
-    raise InputError(
-        f"scales has shape {list(scales.shape)}; it must be {single} or {list(shape)}. "
+    advice = (
         f"For a scale for each block, pass block=({SCALE_BLOCK}, {SCALE_BLOCK})."
+        if scales.dim() > len(shape)
+        else "If they are those of fused matrices, repeat each over its matrix's rows."
     )
+    raise InputError(f"scales has shape {list(scales.shape)}; it must be {single} or {list(shape)}. {advice}")

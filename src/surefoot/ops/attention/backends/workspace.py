@@ -20,8 +20,8 @@ from surefoot.ops.attention.kernels.arguments import (
 from surefoot.ops.attention.spec import AttentionSpec
 from surefoot.ops.limits import Limits
 from surefoot.runtime.variant import ceil_div
+from surefoot.runtime.workspace import REGION_ALIGNMENT
 
-_REGION_ALIGNMENT = 128  # a cache line
 _MOST_ROWS = MAX_SEQ_LEN // 2  # of q, by token and head: a work id for each fits in 32 bits
 # Room for partial results, in portable tiles for each SM. With more items, whole tiles balance well enough.
 _DECODE_SPLITS, _PREFILL_SPLITS = 4, 3
@@ -75,7 +75,7 @@ class Layout:
             "tile_places": 2 * tiles,
             "class_sizes": 2 * CLASSES,
         }
-        return {name: ceil_div(4 * count, _REGION_ALIGNMENT) * _REGION_ALIGNMENT for name, count in words.items()}
+        return {name: ceil_div(4 * count, REGION_ALIGNMENT) * REGION_ALIGNMENT for name, count in words.items()}
 
     @property
     def size(self) -> int:

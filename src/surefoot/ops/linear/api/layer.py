@@ -1,5 +1,7 @@
 """A linear layer for servers: build it once, and call it with any number of tokens."""
 
+from typing import Any
+
 import torch
 
 from surefoot import checks
@@ -56,6 +58,24 @@ class Linear:
         self._engine = engine.engine_for(self.backend, spec, self.max_tokens, self.device)
         self._layer = Layer(weight._stored, bias, static_scale, workspace)
         self._multiply = self._engine.backend.bind(self._layer)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A layer holds its tensors' addresses, so a copy must be built anew."""
+        _, bias, input_scale, workspace = self._layer
+        return {
+            "weight": self.weight,
+            "bias": bias,
+            "dtype": self.dtype,
+            "max_tokens": self.max_tokens,
+            "fp8_inputs": self._spec.fp8_inputs or input_scale is not None,
+            "input_scale": input_scale,
+            "batch_invariant": self._spec.batch_invariant,
+            "workspace": workspace,
+            "backend": self.backend,
+        }
+
+    def __setstate__(self, arguments: dict[str, Any]) -> None:
+        Linear.__init__(self, **arguments)
 
     @staticmethod
     def workspace_needed(
@@ -116,9 +136,15 @@ class Linear:
 
 
 def _surely_overlap(x: torch.Tensor, out: torch.Tensor) -> bool:
-    """Strided rows may lie between each other, so for those only the same start counts."""
+    """Strided rows may lie between each other. Where their strides differ, only the same start counts."""
     distance = out.data_ptr() - x.data_ptr()
-    return -out.nbytes < distance < x.nbytes and (not distance or (x.is_contiguous() and out.is_contiguous()))
+    if x.is_contiguous() and out.is_contiguous():
+        return -out.nbytes < distance < x.nbytes
+    if not x.stride(0) or x.stride() != out.stride():
+        return not distance
+    rows, columns = divmod(distance // x.itemsize, x.stride(0))  # where out starts, in x's grid
+    meets_this_row, meets_next_row = columns < x.shape[1], columns + out.shape[1] > x.stride(0)
+    return (meets_this_row and abs(rows) < len(x)) or (meets_next_row and abs(rows + 1) < len(x))
 
 
 def _spec_of(weight: Weight, dtype: torch.dtype, fp8_inputs: bool, batch_invariant: bool) -> LinearSpec:

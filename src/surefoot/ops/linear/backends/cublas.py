@@ -6,6 +6,7 @@ import threading
 import torch
 
 from surefoot.ops.linear.backends.base import Layer
+from surefoot.ops.linear.spec import LinearSpec
 
 _SETTINGS = {
     torch.bfloat16: "allow_bf16_reduced_precision_reduction",
@@ -14,11 +15,14 @@ _SETTINGS = {
 _lock = threading.Lock()
 
 
-def serves(layer: Layer, dtype: torch.dtype) -> bool:
-    """Whether it can, with nothing converted or copied."""
+def serves(spec: LinearSpec) -> bool:
+    return spec.weight_dtype == spec.dtype and spec.dtype in _SETTINGS and not spec.batch_invariant
+
+
+def takes(layer: Layer) -> bool:
+    """With nothing converted or copied."""
     values, bias = layer.weight.values, layer.bias
-    takes_bias = bias is None or (bias.dtype == dtype and bias.is_contiguous())
-    return values.dtype == dtype and dtype in _SETTINGS and values.is_contiguous() and takes_bias
+    return values.is_contiguous() and (bias is None or (bias.dtype == values.dtype and bias.is_contiguous()))
 
 
 class Cublas:

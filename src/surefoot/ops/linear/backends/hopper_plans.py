@@ -14,7 +14,8 @@ from surefoot.runtime.variant import ceil_div
 # An H100 SXM's, in bytes a microsecond.
 _MEMORY_RATE, _L2_RATE, _SM_RATE = 3.1e6, 7.8e6, 1.1e5
 _COMBINE_US, _COMBINE_RATE = 1.2, 4e6
-_OVERLAP = 4  # the order of the norm that stands for "the slowest": two things that are nearly as slow hinder each other
+# The order of the norm that stands for "the slowest": two things that are nearly as slow hinder each other.
+_OVERLAP = 4
 
 
 def ranked_plans(spec: LinearSpec, sms: int, tokens: int, aligned: bool) -> list[Plan]:
@@ -54,6 +55,6 @@ def estimate(plan: Plan, pace: Pace, spec: LinearSpec, sms: int, tokens: int) ->
         slowest: float = (own**_OVERLAP + from_l2**_OVERLAP + from_memory**_OVERLAP) ** (1 / _OVERLAP)
         return pace.item + slowest
 
-    rounds, left = divmod(items, sms)
+    rounds, left = divmod(int(items), sms)
     combine = _COMBINE_US + 4 * schedule.splits * tokens * spec.n / _COMBINE_RATE if schedule.splits > 1 else 0
     return pace.call + rounds * one_round(sms) + (one_round(left) if left else 0) + combine

@@ -47,13 +47,13 @@ class KernelBackend(LinearBackend):
         """Tuning's candidates, fastest first by estimate. ``aligned``: whether the result's rows are, to 16 bytes."""
 
     @classmethod
-    def plan(cls, spec: LinearSpec, gpu: Gpu, tokens: int, aligned: bool = True) -> Plan:
-        """What runs when nothing is tuned."""
-        return cls.plans(spec, gpu, tokens, aligned)[0]
-
-    @classmethod
     @abstractmethod
     def prefers_cublas(cls, spec: LinearSpec, gpu: Gpu, tokens: int) -> bool: ...
+
+    @classmethod
+    def may_use_cublas(cls, spec: LinearSpec, gpu: Gpu, tokens: int) -> bool:
+        """It does if the tensors suit it too."""
+        return gpu.is_real and cublas.serves(spec) and cls.prefers_cublas(spec, gpu, tokens)
 
     @classmethod
     def chain(cls, spec: LinearSpec, tile: Tile, is_split: bool, gpu: Gpu) -> tuple[Variant, ...]:
@@ -74,7 +74,7 @@ class KernelBackend(LinearBackend):
         launchers = _launchers(device, *(self.chain(spec, *kind, self.gpu) for kind in kinds))
         self._launchers: Mapping[tuple[Tile, bool], Launcher] = dict(zip(kinds, launchers, strict=True))
         self.launch_for = functools.cache(self._planned_launch)
-        self.uses_cublas = functools.cache(self._uses_cublas)
+        self.uses_cublas = functools.cache(functools.partial(self.may_use_cublas, spec, self.gpu))
 
     def bind(self, layer: Layer) -> Multiply:
         return Kernels(self, layer)
@@ -94,9 +94,6 @@ class KernelBackend(LinearBackend):
     def _planned_launch(self, tokens: int, aligned: bool) -> Launch:
         return self.launch_of(fastest(self.plans(self.spec, self.gpu, tokens, aligned), tokens, self.winners), tokens)
 
-    def _uses_cublas(self, tokens: int) -> bool:
-        return self.gpu.is_real and not self.spec.batch_invariant and self.prefers_cublas(self.spec, self.gpu, tokens)
-
 
 @functools.cache
 def _launchers(device: torch.device, *chains: Sequence[Variant]) -> list[Launcher]:
@@ -112,7 +109,7 @@ class Kernels:
         (values, channel_scales, block_scales), bias, input_scale, workspace = layer
         self._backend, self._layer, start = backend, layer, workspace.data_ptr()
         self._row_unit, self._n = 16 // spec.dtype.itemsize - 1, spec.n
-        may_use_cublas = backend.uses_cublas(backend.max_tokens) and cublas.serves(layer, spec.dtype)
+        may_use_cublas = backend.uses_cublas(backend.max_tokens) and cublas.takes(layer)
         self._cublas = cublas.Cublas(layer) if may_use_cublas else None
         group_stride = layout.scales_stride if spec.block_scales and input_scale is None else 0
         self._quantized = start + layout.codes, start + layout.scales, group_stride, address_of(input_scale)
@@ -153,7 +150,8 @@ class Kernels:
         lines = []
         for how, run in groupby(counts, self._describe):
             first, *others = run
-            lines.append(f"at {first:,}{f' to {others[-1]:,}' if others else ''} tokens: {how}")
+            span = f"{first:,} to {others[-1]:,} tokens" if others else f"{first:,} token{'s' * (first > 1)}"
+            lines.append(f"at {span}: {how}")
         lines += (f"{band.describe()} are tuned: {found.evidence}" for band, found in backend.winners.items())
         if spec.fp8_inputs and not rounds_inputs(spec, backend.gpu):
             lines.append(f"x is not rounded, since {backend.gpu.name} cannot multiply e4m3")

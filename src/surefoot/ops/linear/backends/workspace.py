@@ -14,12 +14,12 @@ from typing import NamedTuple
 from surefoot.ops.linear.kernels.arguments import MAX_SPLITS, SCALE_BLOCK
 from surefoot.ops.linear.spec import LinearSpec
 from surefoot.runtime.variant import ceil_div, round_up
+from surefoot.runtime.workspace import REGION_ALIGNMENT
 
 #: In floats. With more, the tiles alone fill any GPU, and splitting k does not pay.
 MAX_PARTIALS = 1 << 20
 STAGED_TOKENS = 64
 _LARGEST_TILE = 256  # tokens. A tile's scales are read whole
-_REGION_ALIGNMENT = 128  # a cache line
 
 
 class Layout(NamedTuple):
@@ -41,5 +41,5 @@ def lay_out(spec: LinearSpec, max_tokens: int) -> Layout:
         4 * scales_stride * (ceil_div(spec.k, SCALE_BLOCK) if spec.block_scales else 1) * spec.fp8_inputs,
         max_tokens * spec.k * spec.fp8_inputs,
     )
-    staging, scales, codes, size = accumulate(round_up(each, _REGION_ALIGNMENT) for each in sizes)
+    staging, scales, codes, size = accumulate(round_up(each, REGION_ALIGNMENT) for each in sizes)
     return Layout(0, staging, scales, codes, size, scales_stride)

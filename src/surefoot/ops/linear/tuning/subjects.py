@@ -63,17 +63,14 @@ class PlanSubject:
 
 def subjects_for(spec: LinearSpec, gpu: Gpu, backend: str) -> list[Subject]:
     """The bands in which that backend has a choice."""
-    subjects = (PlanSubject(spec, gpu, backend, band) for band in BANDS if backend in WITH_PLANS)
-    return [each for each in subjects if not _goes_to_cublas(each) and len(each.candidates()) > 1]
+    if backend not in WITH_PLANS:
+        return []
+    bands = (band for band in BANDS if not WITH_PLANS[backend].may_use_cublas(spec, gpu, band.most))
+    subjects = (PlanSubject(spec, gpu, backend, band) for band in bands)
+    return [each for each in subjects if len(each.candidates()) > 1]
 
 
 def winners_for(spec: LinearSpec, gpu: Gpu, backend: str) -> Winners:
     """Only where the default lost."""
     found = {band: stored(PlanSubject(spec, gpu, backend, band)) for band in BANDS}
     return {band: each for band, each in found.items() if each and each.winner != DEFAULT}
-
-
-def _goes_to_cublas(subject: PlanSubject) -> bool:
-    spec, gpu = subject.spec, subject.gpu
-    may = gpu.is_real and not spec.batch_invariant and spec.weight_dtype == spec.dtype != torch.float32
-    return may and WITH_PLANS[subject.backend].prefers_cublas(spec, gpu, subject.band.most)

@@ -5,8 +5,9 @@
     or quantiser      4 warps        rounds x to e4m3 on its way in
     consumers         4 warps each   products, scales and results
 
-For few tokens the weight is the first operand, whose 64 rows a WGMMA must have, and a program is small enough to share
-its SM with the next layer's. Memory then stays busy from one layer into the next. For many tokens x is the first.
+For few tokens the weight is the first operand, since a WGMMA must have 64 rows of that one. For many tokens x is the
+first, and the results leave by TMA. A program takes nearly all of its SM's shared memory: a deep pipeline gains more
+than room for the next layer's program would.
 
 Either way, an element of the result is the same sums in the same order, unless k is split.
 """
