@@ -12,7 +12,7 @@ from surefoot.ops.linear.spec import LinearSpec
 from surefoot.runtime.variant import ceil_div
 
 # An H100 SXM's, in bytes a microsecond.
-_MEMORY_RATE, _L2_RATE, _SM_RATE = 3.1e6, 7.8e6, 1.1e5
+_MEMORY_RATE, _L2_RATE, _SM_RATE = 3.1e6, 1.5e7, 1.5e5
 _COMBINE_US, _COMBINE_RATE = 1.2, 4e6
 # The order of the norm that stands for "the slowest": two things that are nearly as slow hinder each other.
 _OVERLAP = 4
