@@ -82,7 +82,7 @@ class HopperBackend(KernelBackend):
 
     @classmethod
     def plans(cls, spec: LinearSpec, gpu: Gpu, tokens: int, aligned: bool = True) -> list[Plan]:
-        return ranked_plans(spec, gpu.sms, tokens, aligned)
+        return list(ranked_plans(spec, gpu.sms, tokens, aligned))
 
     @classmethod
     def prefers_cublas(cls, spec: LinearSpec, gpu: Gpu, tokens: int) -> bool:

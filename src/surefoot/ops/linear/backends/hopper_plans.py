@@ -1,32 +1,43 @@
 """Ranks the Hopper kernel's plans by an estimate of their time, so that no shape needs tuning.
 
-Programs take items in rounds. A round lasts as long as the slowest of three things: the tile's own steps, the L2's
-delivery of both operands to each SM, and the first reading of the weight from memory.
+Programs take items in rounds. A round lasts as long as the slowest of four things: the tile's own steps, an SM's
+loads, the L2's delivery of those to all SMs, and the first reading of the weight from memory.
 """
 
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from surefoot.ops.linear.backends.hopper_tiles import HopperTile, Pace, step_columns, tiles_for
+from surefoot.ops.linear.backends.hopper_tiles import RATES, HopperTile, Pace, Rates, step_columns, tiles_for
 from surefoot.ops.linear.backends.plans import Plan, most_splits
 from surefoot.ops.linear.spec import LinearSpec
 from surefoot.runtime.variant import ceil_div
 
-# An H100 SXM's, in bytes a microsecond.
-_MEMORY_RATE, _L2_RATE, _SM_RATE = 3.1e6, 1.5e7, 1.5e5
-_COMBINE_US, _COMBINE_RATE = 1.2, 4e6
 # The order of the norm that stands for "the slowest": two things that are nearly as slow hinder each other.
 _OVERLAP = 4
 
 
-def ranked_plans(spec: LinearSpec, sms: int, tokens: int, aligned: bool) -> list[Plan]:
-    """``aligned``: whether TMA can write the result's rows."""
-    times = {
-        plan: estimate(plan, pace, spec, sms, tokens)
+class Cost(NamedTuple):
+    """What a plan asks of the GPU. Each is a number, or for `bench.calibrate` a tensor of them."""
+
+    sms: Any
+    items: Any
+    steps: Any  # of an item, like the next two
+    loaded_bytes: Any
+    cold_bytes: Any  # its share of the first reading of the weight
+    rounded_bytes: Any  # that `quantize` reads and writes
+    scanned_bytes: Any  # that each program searches for the tokens' maxima
+    partial_bytes: Any  # that `combine` reads
+
+
+def ranked_plans(spec: LinearSpec, sms: int, tokens: int, aligned: bool) -> dict[Plan, float]:
+    """With their microseconds, fastest first. ``aligned``: whether TMA can write the result's rows."""
+    times = [
+        (plan, estimate(cost_of(plan, spec, sms, tokens), pace, RATES))
         for tile, pace in tiles_for(spec).items()
         if (aligned or tile.swap_ab) and (tokens <= tile.block_m or not tile.quantizes)
         for plan in _plans_of(tile, spec, sms, tokens)
-    }
-    return sorted(times, key=times.__getitem__)
+    ]
+    return dict(sorted(times, key=lambda each: each[1]))
 
 
 def _plans_of(tile: HopperTile, spec: LinearSpec, sms: int, tokens: int) -> Iterator[Plan]:
@@ -41,20 +52,32 @@ def _plans_of(tile: HopperTile, spec: LinearSpec, sms: int, tokens: int) -> Iter
     return (Plan(tile, rows, splits, sms) for (_, splits), rows in lowest.items())
 
 
-def estimate(plan: Plan, pace: Pace, spec: LinearSpec, sms: int, tokens: int) -> float:
+def cost_of(plan: Plan, spec: LinearSpec, sms: int, tokens: int) -> Cost:
+    schedule, tile, x_size = plan.schedule(spec, tokens), plan.tile, tokens * spec.k
+    rounds_first = spec.fp8_inputs and not tile.quantizes
+    weight_bytes = plan.rows * schedule.split_columns * spec.weight_dtype.itemsize
+    x_bytes = min(tokens, tile.block_m) * schedule.split_columns * (1 if rounds_first else 2)
+    return Cost(
+        sms=sms,
+        items=schedule.token_tiles * schedule.row_tiles * tile.cluster * schedule.splits,
+        steps=schedule.split_columns / step_columns(spec),
+        loaded_bytes=weight_bytes + x_bytes / tile.cluster,
+        cold_bytes=weight_bytes / schedule.token_tiles,
+        rounded_bytes=3 * x_size * rounds_first,
+        scanned_bytes=2 * x_size * (tile.quantizes and not spec.block_scales),
+        partial_bytes=4 * schedule.splits * tokens * spec.n * (schedule.splits > 1),
+    )
+
+
+def estimate(cost: Cost, pace: Pace, rates: Rates) -> Any:
     """In microseconds."""
-    schedule, tile = plan.schedule(spec, tokens), plan.tile
-    items, columns = schedule.token_tiles * schedule.row_tiles * tile.cluster * schedule.splits, schedule.split_columns
-    weight_bytes = plan.rows * columns * spec.weight_dtype.itemsize
-    loaded = weight_bytes + min(tokens, tile.block_m) * columns * (1 if spec.fp8_inputs else 2) / tile.cluster
-    own = pace.step * columns / step_columns(spec)
+    alone = (cost.steps * pace.step) ** _OVERLAP + (cost.loaded_bytes / rates.sm) ** _OVERLAP
+    shared = (cost.loaded_bytes / rates.l2) ** _OVERLAP + (cost.cold_bytes / rates.memory) ** _OVERLAP
 
-    def one_round(busy: int) -> float:
-        from_l2 = loaded * max(busy / _L2_RATE, 1 / _SM_RATE)
-        from_memory = weight_bytes * busy / schedule.token_tiles / _MEMORY_RATE
-        slowest: float = (own**_OVERLAP + from_l2**_OVERLAP + from_memory**_OVERLAP) ** (1 / _OVERLAP)
-        return pace.item + slowest
+    def one_round(busy: Any) -> Any:
+        return (busy > 0) * (pace.item + (alone + busy**_OVERLAP * shared) ** (1 / _OVERLAP))
 
-    rounds, left = divmod(int(items), sms)
-    combine = _COMBINE_US + 4 * schedule.splits * tokens * spec.n / _COMBINE_RATE if schedule.splits > 1 else 0
-    return pace.call + rounds * one_round(sms) + (one_round(left) if left else 0) + combine
+    products = cost.items // cost.sms * one_round(cost.sms) + one_round(cost.items % cost.sms)
+    rounding = cost.rounded_bytes / rates.quantize + cost.scanned_bytes / rates.scan
+    combining = (cost.partial_bytes > 0) * rates.combine_call + cost.partial_bytes / rates.combine
+    return pace.call + rounding + products + combining

@@ -1,4 +1,7 @@
-"""The tiles of the Hopper kernel."""
+"""The tiles of the Hopper kernel, and the figures from which `hopper_plans` estimates their times.
+
+The figures are set by hand, from times of the standard cases on an H100 SXM. `bench.calibrate` fits them.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -10,18 +13,20 @@ from surefoot.runtime.variant import round_up
 
 
 class HopperTile(NamedTuple):
+    """`HopperConstants` says what each field means."""
+
     block_m: int
     block_n: int
     consumers: int
     steps: int
     stages: int
-    registers: int  # of a consumer's thread
+    registers: int
     in_flight: int = 1
     store_stages: int = 0  # none where the weight is the first operand
     quantizes: bool = False
-    paced: bool = True
+    paced: bool = True  # from 128 tokens or rows on, its barriers cost more than it gains
     cluster: int = 1
-    prefetched: int = 4  # steps
+    prefetched: int = 4
 
     @property
     def swap_ab(self) -> bool:
@@ -62,6 +67,22 @@ class Pace(NamedTuple):
     step: float
 
 
+class Rates(NamedTuple):
+    """A GPU's bytes in a microsecond."""
+
+    memory: float
+    l2: float
+    sm: float
+    quantize: float
+    scan: float
+    combine: float
+    combine_call: float  # microseconds
+
+
+RATES = Rates(memory=3.1e6, l2=1.5e7, sm=2e5, quantize=2.5e6, scan=6e4, combine=4e6, combine_call=1.2)
+
+# By tokens. A tile with the weight first can be lowered until its items just fill the SMs. Block scales allow few such
+# heights, so fp8 has more tiles.
 _T = HopperTile
 DENSE = {
     _T(16, 64, 1, 4, 5, 88, prefetched=8): Pace(2.0, 0.3, 0.08),

@@ -20,8 +20,7 @@ _ROWS_AT_ONCE = 8192  # bounds the memory of their float32 copy
 
 
 def surefoot(case: LinearCase, batch_invariant: bool = False) -> Contender:
-    layers = case.weights.prepared((surefoot, batch_invariant), lambda: _linears(case.weights, batch_invariant))
-    x, out = case.x, case.out
+    layers, x, out = linears(case.weights, batch_invariant), case.x, case.out
     return lambda layer: layers[layer](x, out)
 
 
@@ -48,8 +47,12 @@ VLLM_CONTENDERS: dict[str, Callable[[LinearCase], Contender | None]] = {
 }
 
 
-def _linears(weights: Weights, batch_invariant: bool) -> list[Linear]:
-    """As a server builds them: for the default ``max_tokens``, on one workspace."""
+def linears(weights: Weights, batch_invariant: bool) -> list[Linear]:
+    """As a server builds them: once, for the default ``max_tokens``, on one workspace."""
+    return weights.prepared((linears, batch_invariant), lambda: _new_linears(weights, batch_invariant))
+
+
+def _new_linears(weights: Weights, batch_invariant: bool) -> list[Linear]:
     format = weights.matrix.format
     block = (SCALE_BLOCK, SCALE_BLOCK) if format.block_scales else None
     ours = [Weight.fp8(*each, block) if format.is_fp8 else Weight.dense(each.values) for each in weights.layers]
