@@ -65,7 +65,7 @@ def test_what_a_usual_model_runs_compiles_and_fits(operator, gpu):
 def test_a_decode_s_fp8_product_compiles_and_fits(gpu):
     """It has the most code that differs between GPUs. The other linear kernels are left to the slow test."""
     backend = LINEAR_BACKENDS.supporting(W8A8, gpu)[0]
-    compiled_shared_bytes(backend.gemm_variant(W8A8, backend.plan(W8A8, gpu, tokens=1).tile, gpu), gpu)
+    compiled_shared_bytes(backend.gemm_variant(W8A8, backend.plans(W8A8, gpu, tokens=1)[0].tile, gpu), gpu)
 
 
 @pytest.mark.slow
