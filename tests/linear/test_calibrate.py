@@ -33,7 +33,7 @@ def test_it_finds_the_figures_of_another_gpu():
 
 @pytest.mark.skipif(not HAS_HOPPER, reason="needs a Hopper GPU")
 def test_it_times_several_plans_that_compute_the_product():
-    case = Cases("cuda")(workloads.LinearWorkload("", "", workloads.Matrix(workloads.BLOCK, 1024, 2048), 20))
+    case = Cases("cuda", layers=1)(workloads.LinearWorkload("", "", workloads.Matrix(workloads.BLOCK, 1024, 2048), 20))
     samples = []
 
     def measuring(_):

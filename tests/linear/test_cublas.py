@@ -6,7 +6,9 @@ import sys
 import pytest
 import torch
 
+from surefoot.ops.linear.api import engine
 from surefoot.ops.linear.backends import cublas
+from surefoot.ops.linear.backends.kernel_backend import KernelBackend
 from tests.linear.case import Case
 from tests.support import HAS_GPU
 
@@ -67,6 +69,19 @@ def test_explain_names_cublas_where_it_runs(gpu_backend, form, options, is_used,
         linear(case.inputs(tokens))
     assert calls == [4096] * is_used
     assert ("4,096 tokens: cuBLAS" in linear.explain()) == ("cuBLAS" in linear.explain()) == is_used
+
+
+@pytest.mark.parametrize(("n", "start", "is_used"), [(16, 0, True), (16, 1, False), (9, 0, False)])
+def test_it_is_given_only_aligned_results(n, start, is_used, monkeypatch):
+    calls = []
+    monkeypatch.setattr(KernelBackend, "may_use_cublas", classmethod(lambda _, spec, *__: cublas.serves(spec)))
+    monkeypatch.setattr(engine, "engine_for", engine.engine_for.__wrapped__)
+    monkeypatch.setattr(engine, "_ENGINES", {})
+    monkeypatch.setattr(cublas.Cublas, "__call__", lambda self, x, out: calls.append(len(x)))
+    case = Case("dense", n, 16)
+    x = case.inputs(2)
+    case.layer("triton")(x, out=x.new_empty(start + 2 * n)[start:].view(2, n))
+    assert calls == [2] * is_used
 
 
 @pytest.mark.gpu

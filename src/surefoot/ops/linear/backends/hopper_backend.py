@@ -22,6 +22,7 @@ from surefoot.runtime.variant import Type, Variant, next_power_of_2, parameters,
 
 _WIDEST_SWIZZLE = 128  # bytes
 _KEPT_MAPS = 4096
+_CUBLAS_TOKENS = 64  # above this it is faster on an H200, in the mean over the cliffs
 
 
 class HopperBackend(KernelBackend):
@@ -86,7 +87,7 @@ class HopperBackend(KernelBackend):
 
     @classmethod
     def prefers_cublas(cls, spec: LinearSpec, gpu: Gpu, tokens: int) -> bool:
-        return tokens > 128
+        return tokens > _CUBLAS_TOKENS
 
     def bind(self, layer: Layer) -> Multiply:
         return _HopperKernels(self, layer)

@@ -14,6 +14,8 @@ from surefoot.runtime.variant import ceil_div
 
 # The order of the norm that stands for "the slowest": two things that are nearly as slow hinder each other.
 _OVERLAP = 4
+# With up to this many tiles of tokens, the same programs take the partial one in every round, and the others wait.
+_SHARING_TILES = 4
 
 
 class Cost(NamedTuple):
@@ -21,8 +23,9 @@ class Cost(NamedTuple):
 
     sms: Any
     items: Any
-    steps: Any  # of an item, like the next two
+    steps: Any  # of an item, like the next three
     loaded_bytes: Any
+    absent_rows: Any  # of x, past its last token. TMA takes longer to fill one with zeros than to load one
     cold_bytes: Any  # its share of the first reading of the weight
     rounded_bytes: Any  # that `quantize` reads and writes
     scanned_bytes: Any  # that each program searches for the tokens' maxima
@@ -34,10 +37,15 @@ def ranked_plans(spec: LinearSpec, sms: int, tokens: int, aligned: bool) -> dict
     times = [
         (plan, estimate(cost_of(plan, spec, sms, tokens), pace, RATES))
         for tile, pace in tiles_for(spec).items()
-        if (aligned or tile.swap_ab) and (tokens <= tile.block_m or not tile.quantizes)
+        if (aligned or tile.swap_ab) and _suits(tile, tokens)
         for plan in _plans_of(tile, spec, sms, tokens)
     ]
     return dict(sorted(times, key=lambda each: each[1]))
+
+
+def _suits(tile: HopperTile, tokens: int) -> bool:
+    """The figures were not fitted on tiles that are mostly empty."""
+    return tile.block_m < 2 * tokens + 16 and (tokens <= tile.block_m or not tile.quantizes)
 
 
 def _plans_of(tile: HopperTile, spec: LinearSpec, sms: int, tokens: int) -> Iterator[Plan]:
@@ -57,11 +65,13 @@ def cost_of(plan: Plan, spec: LinearSpec, sms: int, tokens: int) -> Cost:
     rounds_first = spec.fp8_inputs and not tile.quantizes
     weight_bytes = plan.rows * schedule.split_columns * spec.weight_dtype.itemsize
     x_bytes = min(tokens, tile.block_m) * schedule.split_columns * (1 if rounds_first else 2)
+    steps = schedule.split_columns / step_columns(spec)
     return Cost(
         sms=sms,
         items=schedule.token_tiles * schedule.row_tiles * tile.cluster * schedule.splits,
-        steps=schedule.split_columns / step_columns(spec),
+        steps=steps,
         loaded_bytes=weight_bytes + x_bytes / tile.cluster,
+        absent_rows=steps * (-tokens % tile.block_m) * min(1, _SHARING_TILES / schedule.token_tiles),
         cold_bytes=weight_bytes / schedule.token_tiles,
         rounded_bytes=3 * x_size * rounds_first,
         scanned_bytes=2 * x_size * (tile.quantizes and not spec.block_scales),
@@ -71,7 +81,8 @@ def cost_of(plan: Plan, spec: LinearSpec, sms: int, tokens: int) -> Cost:
 
 def estimate(cost: Cost, pace: Pace, rates: Rates) -> Any:
     """In microseconds."""
-    alone = (cost.steps * pace.step) ** _OVERLAP + (cost.loaded_bytes / rates.sm) ** _OVERLAP
+    loading = cost.loaded_bytes / rates.sm + cost.absent_rows / rates.zero_fill
+    alone = (cost.steps * pace.step) ** _OVERLAP + loading**_OVERLAP
     shared = (cost.loaded_bytes / rates.l2) ** _OVERLAP + (cost.cold_bytes / rates.memory) ** _OVERLAP
 
     def one_round(busy: Any) -> Any:

@@ -1,6 +1,6 @@
 """The tiles of the Hopper kernel, and the figures from which `hopper_plans` estimates their times.
 
-The figures are set by hand, from times of the standard cases on an H100 SXM. `bench.calibrate` fits them.
+The figures are a fit to the benchmark's standard cases and cliffs on an H200. `bench.calibrate` makes such a fit.
 """
 
 from collections.abc import Mapping
@@ -77,38 +77,48 @@ class Rates(NamedTuple):
     scan: float
     combine: float
     combine_call: float  # microseconds
+    zero_fill: float  # rows
 
 
-RATES = Rates(memory=3.1e6, l2=1.5e7, sm=2e5, quantize=2.5e6, scan=6e4, combine=4e6, combine_call=1.2)
+RATES = Rates(
+    memory=4.28e6, l2=1.25e7, sm=2.7e5, quantize=3.9e6, scan=1.7e5, combine=8.4e5, combine_call=0.85, zero_fill=590
+)
 
-# By tokens. A tile with the weight first can be lowered until its items just fill the SMs. Block scales allow few such
-# heights, so fp8 has more tiles.
+# A tile with the weight first can be lowered until its items just fill the SMs, can split k, and can write rows that
+# are not aligned. Pairs gain 3 to 5% with fp8 from 257 to 1,024 tokens, and nothing with 16 bits. Rounding x inside
+# the product pays only for a token or so with one scale: with a scale for each 128 columns, `quantize` is faster.
 _T = HopperTile
 DENSE = {
-    _T(16, 64, 1, 4, 5, 88, prefetched=8): Pace(2.0, 0.3, 0.08),
-    _T(64, 64, 1, 4, 3, 120): Pace(2.0, 0.5, 0.16),
-    _T(64, 32, 1, 4, 4, 88, 1, 1): Pace(2.0, 0.4, 0.12),
-    _T(64, 128, 1, 2, 4, 200, 1, 2, paced=False): Pace(2.0, 0.6, 0.26),
-    _T(128, 64, 2, 2, 4, 120, 1, 1, paced=False): Pace(2.0, 0.6, 0.26),
-    _T(128, 128, 2, 1, 6, 232, paced=False): Pace(2.0, 1.0, 0.37),
-    _T(128, 256, 2, 1, 4, 232, 1, 2, paced=False): Pace(2.0, 1.4, 0.66),
+    _T(16, 64, 1, 4, 5, 88, prefetched=8): Pace(2.58, 0.01, 0.083),
+    _T(32, 64, 1, 4, 4, 96): Pace(2.48, 0.10, 0.105),
+    _T(64, 32, 1, 4, 4, 88, 1, 1): Pace(1.72, 0.26, 0.121),
+    _T(64, 64, 1, 4, 3, 120): Pace(2.25, 0.15, 0.168),
+    _T(64, 128, 2, 2, 4, 120): Pace(2.79, 0.04, 0.204),
+    _T(128, 128, 2, 1, 6, 232, paced=False): Pace(2.87, 0.68, 0.325),
+    _T(128, 128, 2, 1, 6, 168, 1, 2, paced=False): Pace(2.17, 0.33, 0.300),
+    _T(128, 256, 2, 1, 4, 232, 1, 2, paced=False): Pace(2.34, 1.08, 0.602),
+    _T(192, 128, 3, 1, 4, 152, 1, 2, paced=False): Pace(1.68, 0.67, 0.458),
 }
 FP8 = {
-    _T(8, 64, 1, 4, 5, 104, 4, quantizes=True): Pace(4.0, 0.3, 0.1),  # not timed yet, so only tuning chooses it
-    _T(16, 64, 1, 4, 5, 104, 4): Pace(3.0, 0.3, 0.09),
-    _T(64, 64, 1, 2, 6, 168, 2): Pace(3.0, 0.6, 0.2),
-    _T(64, 64, 1, 2, 6, 168, 2, 1): Pace(3.0, 0.5, 0.19),
-    _T(64, 32, 1, 4, 4, 136, 4, 1): Pace(3.0, 0.4, 0.13),
-    _T(64, 128, 1, 2, 4, 232, 2, 2, paced=False): Pace(3.0, 0.6, 0.31),
-    _T(128, 64, 2, 2, 4, 168, 2, 1, paced=False): Pace(3.0, 0.6, 0.3),
-    _T(128, 128, 2, 2, 3, 232, 2, 1, paced=False): Pace(3.0, 0.9, 0.44),
-    _T(128, 128, 2, 1, 6, 232, paced=False): Pace(3.0, 1.2, 0.55),
-    _T(256, 128, 2, 1, 3, 232, 1, 4, paced=False): Pace(3.0, 1.4, 0.83),
+    _T(8, 64, 1, 4, 5, 104, 4, quantizes=True): Pace(3.12, 0.04, 0.143),
+    _T(16, 64, 1, 4, 5, 104, 4): Pace(2.93, 0.21, 0.092),
+    _T(32, 64, 1, 4, 4, 136, 4): Pace(2.96, 0.36, 0.114),
+    _T(64, 32, 1, 4, 4, 136, 4, 1): Pace(2.63, 0.46, 0.115),
+    _T(64, 64, 1, 2, 6, 168, 2, 1): Pace(2.78, 0.41, 0.160),
+    _T(64, 128, 1, 2, 4, 232, 2, 2, paced=False): Pace(3.03, 0.52, 0.208),
+    _T(128, 128, 2, 1, 6, 232, paced=False): Pace(4.41, 1.08, 0.553),
+    _T(128, 128, 2, 2, 3, 232, 2, 1, paced=False): Pace(2.79, 1.13, 0.379),
+    _T(128, 128, 2, 2, 3, 232, 2, 1, paced=False, cluster=2): Pace(3.18, 1.24, 0.380),
+    _T(192, 128, 3, 1, 4, 152, 1, 2, paced=False, cluster=2): Pace(3.04, 1.69, 0.543),
+    _T(256, 128, 2, 1, 3, 232, 1, 4, paced=False): Pace(2.72, 1.99, 0.759),
 }
 WIDENED = {
-    _T(16, 64, 1, 2, 8, 168, 2): Pace(2.0, 0.3, 0.16),
-    _T(64, 64, 1, 2, 4, 232, 2): Pace(2.0, 0.5, 0.26),
-    _T(128, 128, 2, 1, 4, 232, paced=False): Pace(2.0, 1.2, 0.9),
+    _T(16, 64, 1, 2, 8, 168, 2): Pace(2.07, 0.40, 0.233),
+    _T(16, 128, 2, 2, 5, 168, 2): Pace(2.33, 0.46, 0.289),
+    _T(32, 128, 2, 2, 4, 200, 2): Pace(2.68, 0.41, 0.407),
+    _T(64, 64, 1, 2, 4, 232, 2): Pace(2.45, 0.37, 0.330),
+    _T(64, 128, 2, 1, 6, 168): Pace(2.64, 0.52, 0.566),
+    _T(128, 128, 2, 1, 4, 232, paced=False): Pace(2.80, 0.68, 0.827),
 }
 
 

@@ -129,12 +129,12 @@ class Kernels:
                 return
             x_stride = out_stride = 0  # they may be anything
         x_base, out_base = x.data_ptr(), out.data_ptr()
+        aligned = not (out_base & 15 or (out_stride | self._n) & self._row_unit)
         if column_stride != 1 or x_base & 15 or x_stride & self._row_unit:
             self._in_stages(x, out)
-        elif self._cublas and self._backend.uses_cublas(tokens) and _suits_cublas(x, out):
+        elif aligned and self._cublas and self._backend.uses_cublas(tokens) and _suits_cublas(x, out):
             self._cublas(x, out)
         else:
-            aligned = not (out_base & 15 or (out_stride | self._n) & self._row_unit)
             self.launch(self._backend.launch_for(tokens, aligned), (x_base, x_stride), (out_base, out_stride))
 
     def launch(self, launch: Launch, x: tuple[int, int], out: tuple[int, int]) -> None:

@@ -64,6 +64,7 @@ def load_inputs(
     STEP_BYTES: gl.constexpr = C.BLOCK_M * C.BLOCK_K * stages.inputs.data.dtype.primitive_bitwidth // 8
     SCALES: gl.constexpr = C.STEPS * C.PADDED_M
     BOXES: gl.constexpr = C.BLOCK_M // C.BOX_M
+    gl.static_assert(not C.CLUSTERS or STEP_BYTES == C.BLOCK_M * _STEP_BYTES, "a shared load must be one TMA copy")
     places = gl.arange(0, SCALES, gl.BlockedLayout([4 if SCALES > 64 else 1], [32], [1], [0]))
     n = gl.to_tensor(0)
     for item in range(gl.program_id(0), item_count(schedule), gl.num_programs(0)):
