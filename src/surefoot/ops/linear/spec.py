@@ -40,6 +40,11 @@ class LinearSpec:
     def is_fp8(self) -> bool:
         return self.weight_dtype == E4M3
 
+    @property
+    def has_aligned_results(self) -> bool:
+        """Whether each row of a contiguous result is a multiple of 16 bytes."""
+        return not self.n * self.dtype.itemsize % 16
+
     def describe_format(self) -> str:
         """All but the shape."""
         dtype, weights = checks.dtype_name(self.dtype), checks.dtype_name(self.weight_dtype)

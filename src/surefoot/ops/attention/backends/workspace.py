@@ -19,7 +19,7 @@ from surefoot.ops.attention.kernels.arguments import (
 )
 from surefoot.ops.attention.spec import AttentionSpec
 from surefoot.ops.limits import Limits
-from surefoot.runtime.variant import ceil_div
+from surefoot.runtime.variant import ceil_div, round_up
 from surefoot.runtime.workspace import REGION_ALIGNMENT
 
 _MOST_ROWS = MAX_SEQ_LEN // 2  # of q, by token and head: a work id for each fits in 32 bits
@@ -75,7 +75,7 @@ class Layout:
             "tile_places": 2 * tiles,
             "class_sizes": 2 * CLASSES,
         }
-        return {name: ceil_div(4 * count, REGION_ALIGNMENT) * REGION_ALIGNMENT for name, count in words.items()}
+        return {name: round_up(4 * count, REGION_ALIGNMENT) for name, count in words.items()}
 
     @property
     def size(self) -> int:

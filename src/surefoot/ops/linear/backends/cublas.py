@@ -18,7 +18,7 @@ _lock = threading.Lock()
 def serves(spec: LinearSpec) -> bool:
     """The result's rows must be aligned to 16 bytes, or with a bias it is not the float32 sum rounded once."""
     is_dense = spec.weight_dtype == spec.dtype and spec.dtype in _SETTINGS
-    return is_dense and not spec.batch_invariant and not spec.n * spec.dtype.itemsize % 16
+    return is_dense and not spec.batch_invariant and spec.has_aligned_results
 
 
 def takes(layer: Layer) -> bool:

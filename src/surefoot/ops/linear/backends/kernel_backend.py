@@ -160,7 +160,7 @@ class Kernels:
     def _describe(self, tokens: int) -> str:
         if self._cublas and self._backend.uses_cublas(tokens):
             return "cuBLAS, through PyTorch"
-        return self._backend.launch_for(tokens, not self._n & self._row_unit).plan.describe()
+        return self._backend.launch_for(tokens, self._backend.spec.has_aligned_results).plan.describe()
 
     def _maps(self, launch: Launch, x: tuple[int, int], out: tuple[int, int]) -> tuple[bytes, ...]:
         """What the backend's `gemm` takes after the portable one's arguments."""

@@ -47,7 +47,7 @@ def measure(case: LinearCase) -> list[Sample]:
     layers, tokens = linears(case.weights, batch_invariant=False), len(case.x)
     backend = cast(KernelBackend, layers[0]._engine.backend)
     spec, sms = backend.spec, backend.gpu.sms
-    estimates = ranked_plans(spec, sms, tokens, aligned=not case.out[0].nbytes % 16)
+    estimates = ranked_plans(spec, sms, tokens, spec.has_aligned_results)
     plans = [plan for plan, us in estimates.items() if us < _PLAUSIBLE * min(estimates.values())][:_MOST_PLANS]
     x, out = ((each.data_ptr(), each.shape[1]) for each in (case.x, case.out))
 

@@ -39,7 +39,7 @@ class PlanSubject:
 
     def candidates(self) -> list[Candidate]:
         spec, gpu, backend = self.spec, self.gpu, WITH_PLANS[self.backend]
-        plans = backend.plans(spec, gpu, self.band.most, aligned=not spec.n * spec.dtype.itemsize % 16)
+        plans = backend.plans(spec, gpu, self.band.most, spec.has_aligned_results)
         _, *others = {name_of(plan): plan for plan in plans}.items()
         return [
             Candidate(DEFAULT, tuple(backend.variants(spec, gpu))),
