@@ -25,7 +25,7 @@ class Cost(NamedTuple):
     items: Any
     steps: Any  # of an item, like the next three
     loaded_bytes: Any
-    absent_rows: Any  # of x, past its last token. TMA takes longer to fill one with zeros than to load one
+    absent_rows: Any  # of x, past its last token. Tiles with many are slower, probably as TMA fills them with zeros
     cold_bytes: Any  # its share of the first reading of the weight
     rounded_bytes: Any  # that `quantize` reads and writes
     scanned_bytes: Any  # that each program searches for the tokens' maxima

@@ -24,7 +24,7 @@ class HopperTile(NamedTuple):
     in_flight: int = 1
     store_stages: int = 0  # none where the weight is the first operand
     quantizes: bool = False
-    paced: bool = True  # from 128 tokens or rows on, its barriers cost more than it gains
+    paced: bool = True  # on large tiles its barriers cost more than it gains
     cluster: int = 1
     prefetched: int = 4
 
