@@ -1,13 +1,10 @@
-"""A cluster of two programs that read the same tiles: each loads half, and TMA writes every load into both.
-
-Gluon 3.6 has neither instruction, and gives inline assembly no address in shared memory. So each is written as its
-nearest relative, after a comment that tells `triton_source` how to amend that in the PTX.
-"""
+"""A cluster of two programs that read the same tiles: each loads half, and TMA writes every load into both."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from surefoot.runtime.kernels.amendments import emit
 from surefoot.runtime.kernels.gluon_compat import tma_load
 
 _TO_BOTH = gl.constexpr(
@@ -32,22 +29,17 @@ def tma_load_to_pair(
     pred: gl.tensor,
 ) -> None:
     """Into the same place in both programs, where it counts towards the same barrier."""
-    _emit(_TO_BOTH)
+    emit(_TO_BOTH)
     tma_load(descriptor, place, full, target, pred=pred)
 
 
 @gluon.jit
 def arrive_in_pair(barrier: gl.shared_memory_descriptor) -> None:
-    _emit(_IN_BOTH)
+    emit(_IN_BOTH)
     mbarrier.arrive(barrier)
 
 
 @gluon.jit
 def sync_pair() -> None:
     """Waits until both programs' barriers exist. Every warp must call it, even one that only fills up a warpgroup."""
-    _emit(_SYNC)
-
-
-@gluon.jit
-def _emit(LINE: gl.constexpr) -> None:
-    gl.inline_asm_elementwise(LINE + "\nmov.u32 $0, 0;", "=r,~{memory}", [], gl.int32, False, 1)
+    emit(_SYNC)

@@ -57,6 +57,7 @@ class HopperBackend(KernelBackend):
             BLOCK_M=tile.block_m,
             BLOCK_N=tile.block_n,
             BOX_M=tile.box_m,
+            BOXES=tile.boxes,
             PADDED_M=next_power_of_2(tile.block_m),
             BLOCK_K=block_k,
             FP8_WEIGHTS=spec.is_fp8,
@@ -104,9 +105,10 @@ class _HopperKernels(Kernels):
         tile, (tokens, n, k), device = cast(HopperTile, launch.plan.tile), launch.sizes, self._device
         weight = results = _map(device, self._weight_matrix, self._weight_itemsize, n, k, launch.plan.rows)
         source, itemsize = (self._codes, 1) if self._codes and not tile.quantizes else (x, 2)
-        inputs = _map(device, source, itemsize, tokens, k, tile.box_m)
+        height = min(launch.schedule.box_tokens, tokens)
+        inputs = _map(device, source, itemsize, tokens, k, height)
         if not tile.swap_ab:
-            results = _map(device, out, 2, tokens, n, MMA_ROWS, tile.block_n)
+            results = _map(device, out, 2, tokens, n, height, tile.block_n)
         return weight, inputs, results
 
 

@@ -14,8 +14,6 @@ from surefoot.runtime.variant import ceil_div
 
 # The order of the norm that stands for "the slowest": two things that are nearly as slow hinder each other.
 _OVERLAP = 4
-# With up to this many tiles of tokens, the same programs take the partial one in every round, and the others wait.
-_SHARING_TILES = 4
 
 
 class Cost(NamedTuple):
@@ -23,9 +21,8 @@ class Cost(NamedTuple):
 
     sms: Any
     items: Any
-    steps: Any  # of an item, like the next three
+    steps: Any  # of an item, like the next two
     loaded_bytes: Any
-    absent_rows: Any  # of x, past its last token. Tiles with many are slower, probably as TMA fills them with zeros
     cold_bytes: Any  # its share of the first reading of the weight
     rounded_bytes: Any  # that `quantize` reads and writes
     scanned_bytes: Any  # that each program searches for the tokens' maxima
@@ -64,14 +61,12 @@ def cost_of(plan: Plan, spec: LinearSpec, sms: int, tokens: int) -> Cost:
     schedule, tile, x_size = plan.schedule(spec, tokens), plan.tile, tokens * spec.k
     rounds_first = spec.fp8_inputs and not tile.quantizes
     weight_bytes = plan.rows * schedule.split_columns * spec.weight_dtype.itemsize
-    x_bytes = min(tokens, tile.block_m) * schedule.split_columns * (1 if rounds_first else 2)
-    steps = schedule.split_columns / step_columns(spec)
+    x_bytes = tokens / schedule.token_tiles * schedule.split_columns * (1 if rounds_first else 2)
     return Cost(
         sms=sms,
         items=schedule.token_tiles * schedule.row_tiles * tile.cluster * schedule.splits,
-        steps=steps,
+        steps=schedule.split_columns / step_columns(spec),
         loaded_bytes=weight_bytes + x_bytes / tile.cluster,
-        absent_rows=steps * (-tokens % tile.block_m) * min(1, _SHARING_TILES / schedule.token_tiles),
         cold_bytes=weight_bytes / schedule.token_tiles,
         rounded_bytes=3 * x_size * rounds_first,
         scanned_bytes=2 * x_size * (tile.quantizes and not spec.block_scales),
@@ -81,8 +76,7 @@ def cost_of(plan: Plan, spec: LinearSpec, sms: int, tokens: int) -> Cost:
 
 def estimate(cost: Cost, pace: Pace, rates: Rates) -> Any:
     """In microseconds."""
-    loading = cost.loaded_bytes / rates.sm + cost.absent_rows / rates.zero_fill
-    alone = (cost.steps * pace.step) ** _OVERLAP + loading**_OVERLAP
+    alone = (cost.steps * pace.step) ** _OVERLAP + (cost.loaded_bytes / rates.sm) ** _OVERLAP
     shared = (cost.loaded_bytes / rates.l2) ** _OVERLAP + (cost.cold_bytes / rates.memory) ** _OVERLAP
 
     def one_round(busy: Any) -> Any:

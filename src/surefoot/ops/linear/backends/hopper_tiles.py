@@ -6,10 +6,12 @@ The figures are a fit to the benchmark's standard cases and cliffs on an H200. `
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from surefoot.ops.linear.kernels.arguments import SCALE_BLOCK
-from surefoot.ops.linear.kernels.hopper.arguments import LOADER_REGISTERS, MMA_ROWS, QUANTIZER_REGISTERS, ROW_FRACTIONS
+from surefoot.ops.linear.kernels.arguments import BOX_MULTIPLE, SCALE_BLOCK
+from surefoot.ops.linear.kernels.hopper.arguments import LOADER_REGISTERS, MMA_ROWS, QUANTIZER_REGISTERS
 from surefoot.ops.linear.spec import LinearSpec
-from surefoot.runtime.variant import round_up
+from surefoot.runtime.variant import ceil_div, round_up
+
+_ROW_FRACTIONS = 8
 
 
 class HopperTile(NamedTuple):
@@ -37,6 +39,10 @@ class HopperTile(NamedTuple):
         return self.block_m if self.swap_ab else MMA_ROWS
 
     @property
+    def boxes(self) -> int:
+        return self.block_m // self.box_m
+
+    @property
     def waves(self) -> int:
         return (self.block_n if self.swap_ab else self.block_m) // MMA_ROWS // self.consumers
 
@@ -48,8 +54,12 @@ class HopperTile(NamedTuple):
 
     def heights(self, spec: LinearSpec) -> list[int]:
         """What `Plan.rows` may be. A tile must lie within one row of blocks."""
-        every = range(self.block_n, 0, -self.block_n // ROW_FRACTIONS) if self.swap_ab else [self.block_n]
+        every = range(self.block_n, 0, -self.block_n // _ROW_FRACTIONS) if self.swap_ab else [self.block_n]
         return [rows for rows in every if not spec.block_scales or SCALE_BLOCK % rows == 0]
+
+    def box_tokens(self, tokens: int) -> int:
+        """The boxes share the tokens evenly, since TMA is slow to fill rows past the last one with zeros."""
+        return round_up(ceil_div(tokens, ceil_div(tokens, self.block_m) * self.boxes), BOX_MULTIPLE)
 
     def stage_columns(self, spec: LinearSpec) -> int:
         return self.steps * step_columns(spec)
@@ -77,12 +87,9 @@ class Rates(NamedTuple):
     scan: float
     combine: float
     combine_call: float  # microseconds
-    zero_fill: float  # rows
 
 
-RATES = Rates(
-    memory=4.28e6, l2=1.25e7, sm=2.7e5, quantize=3.9e6, scan=1.7e5, combine=8.4e5, combine_call=0.85, zero_fill=590
-)
+RATES = Rates(memory=4.28e6, l2=1.25e7, sm=2.7e5, quantize=3.9e6, scan=1.7e5, combine=8.4e5, combine_call=0.85)
 
 # A tile with the weight first can be lowered until its items just fill the SMs, can split k, and can write rows that
 # are not aligned. Pairs gain 3 to 5% with fp8 from 257 to 1,024 tokens, and nothing with 16 bits. Rounding x inside

@@ -27,6 +27,9 @@ class Tile(Protocol):
     def cluster(self) -> int:
         """How many programs take an item together. Each has a tile of its own, and they share the tokens."""
 
+    def box_tokens(self, tokens: int) -> int:
+        """For `Schedule`."""
+
     def stage_columns(self, spec: LinearSpec) -> int:
         """A split of k is a multiple of it."""
 
@@ -41,7 +44,7 @@ class Plan(NamedTuple):
         columns = round_up(ceil_div(spec.k, self.splits), self.tile.stage_columns(spec))
         tiles = ceil_div(tokens, self.tile.block_m), ceil_div(spec.n, self.rows * self.tile.cluster)
         band = _BAND_TOKENS // self.tile.block_m
-        return Schedule(self.rows, *tiles, ceil_div(spec.k, columns), columns, band)
+        return Schedule(self.rows, self.tile.box_tokens(tokens), *tiles, ceil_div(spec.k, columns), columns, band)
 
     def describe(self) -> str:
         split = f", k split {self.splits} ways" if self.splits > 1 else ""

@@ -27,6 +27,9 @@ class PortableTile(NamedTuple):
     quantizes: bool = False
     cluster: int = 1
 
+    def box_tokens(self, tokens: int) -> int:
+        return self.block_m
+
     def stage_columns(self, spec: LinearSpec) -> int:
         return self.block_k
 

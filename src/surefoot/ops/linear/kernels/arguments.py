@@ -8,6 +8,8 @@ E4M3_MAX = 448.0
 #: A smaller maximum counts as this, so that a group of zeros has a scale, and that scale a reciprocal.
 LEAST_AMAX = 2.0**-117
 MAX_SPLITS = 16
+#: `Schedule.box_tokens` is a multiple of it, so that a box's scales are aligned to 16 bytes.
+BOX_MULTIPLE = 4
 #: Columns that a program of `quantize` may round, and that one of `combine` adds up.
 QUANTIZE_WIDTHS, COMBINE_COLUMNS = (2048, 4096, 8192), 256
 
@@ -58,6 +60,7 @@ class Schedule(NamedTuple):
     """How a product is cut into items of work: see `schedule.work_of`."""
 
     rows: Any  # of the weight in a tile, up to BLOCK_N
+    box_tokens: Any  # a tile has one box of x or several, which together hold up to BLOCK_M tokens
     token_tiles: Any
     row_tiles: Any
     splits: Any

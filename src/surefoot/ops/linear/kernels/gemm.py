@@ -38,7 +38,7 @@ def gemm(
     The weight is the first operand, so that few tokens waste little of the tensor cores. With fp8, each step's product
     is scaled and added in float32, since the tensor cores' own sums of fp8 keep only 14 bits.
     """
-    work = work_of(tl.program_id(0), schedule, sizes, C.BLOCK_M)
+    work = work_of(tl.program_id(0), schedule, sizes, 1)
     tokens, rows = work.token + tl.arange(0, C.BLOCK_M), work.row + tl.arange(0, C.BLOCK_N)
     has_token, has_row = tokens < sizes.tokens, rows < sizes.n
     if C.FP8_INPUTS:

@@ -22,7 +22,7 @@ def item_count(schedule: Schedule) -> tl.tensor:
 
 
 @triton.jit
-def work_of(item: tl.tensor, schedule: Schedule, sizes: Sizes, BLOCK_M: tl.constexpr) -> Work:
+def work_of(item: tl.tensor, schedule: Schedule, sizes: Sizes, BOXES: tl.constexpr) -> Work:
     """A band of token tiles passes over the weight before the next begins, so that items in flight share their reads.
 
             weight rows
@@ -38,7 +38,7 @@ def work_of(item: tl.tensor, schedule: Schedule, sizes: Sizes, BLOCK_M: tl.const
     k_start = split * schedule.split_columns
     k_stop = tl.minimum(k_start + schedule.split_columns, sizes.k)
     row = (row_tile * tl.num_programs(1) + tl.program_id(1)) * schedule.rows  # the grid's second axis is a cluster
-    return Work((first + token_tile) * BLOCK_M, row, split, k_start, k_stop)
+    return Work((first + token_tile) * BOXES * schedule.box_tokens, row, split, k_start, k_stop)
 
 
 @triton.jit

@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 MMA_ROWS = 64
 #: The most columns of the result that one TMA store takes.
 STORE_COLUMNS = 64
-#: `Schedule.rows` is a multiple of this fraction of BLOCK_N.
-ROW_FRACTIONS = 8
 #: Of a thread of a loader, and of the quantiser.
 LOADER_REGISTERS, QUANTIZER_REGISTERS = 32, 120
 
@@ -24,6 +22,7 @@ class HopperConstants(NamedTuple):
     BLOCK_M: int  # tokens
     BLOCK_N: int  # rows of the weight
     BOX_M: int  # tokens in one matrix of x: all of them, or as the first operand, a wave
+    BOXES: int  # such matrices in a tile
     PADDED_M: int  # BLOCK_M, up to a power of two
     BLOCK_K: int  # columns in a step: 128 bytes of the weight
     FP8_WEIGHTS: bool

@@ -29,7 +29,7 @@ def consume(
     """It writes only once x has arrived, and so need not itself wait for the kernel before this one."""
     buffers, n = new_store_buffers(to.out.base.dtype.element_ty, C), gl.to_tensor(0)
     for item in range(gl.program_id(0), item_count(to.schedule), gl.num_programs(0)):
-        work = work_of(item, to.schedule, to.sizes, C.BLOCK_M)
+        work = work_of(item, to.schedule, to.sizes, C.BOXES)
         affine, accs = affine_of(work, to, RANK, C), new_accumulators(stages.inputs.data.dtype, C)
         for _ in range(work.k_start, work.k_stop, C.STEPS * C.BLOCK_K):
             wait_for_stage(stages, n, C)
@@ -103,7 +103,7 @@ def _operands(stages: Stages, n: gl.tensor, TURN: gl.constexpr, RANK: gl.constex
     if C.SWAP_AB:
         a, b = weights.slice(FIRST, WAVE), inputs.index(index)
     else:
-        a, b = inputs.index(index * (C.BLOCK_M // WAVE) + FIRST // WAVE), weights
+        a, b = inputs.index(index * C.BOXES + FIRST // WAVE), weights
     if a.dtype != b.dtype:  # only the first operand can come from registers
         a = widen(a.load(gl.DotOperandLayout(0, mma_layout(C.MMA_COLUMNS, b.dtype), 2)), b.dtype)
     return a, b.permute((1, 0))

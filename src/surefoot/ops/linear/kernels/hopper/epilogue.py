@@ -101,7 +101,8 @@ def _places(LAYOUT: gl.constexpr, work: Work, to: EpilogueArgs, RANK: gl.constex
     """Of a transposed wave's elements: their tokens, their rows of the weight, and whether they are the tile's."""
     tokens = work.token + gl.arange(0, C.BLOCK_M, gl.SliceLayout(0, LAYOUT))[None, :]
     rows = work.row + first_of_wave(RANK, C.WAVES, 0) + gl.arange(0, WAVE, gl.SliceLayout(1, LAYOUT))[:, None]
-    return tokens, rows, tokens < to.sizes.tokens, rows < gl.minimum(work.row + to.schedule.rows, to.sizes.n)
+    has_token = tokens < gl.minimum(work.token + to.schedule.box_tokens, to.sizes.tokens)
+    return tokens, rows, has_token, rows < gl.minimum(work.row + to.schedule.rows, to.sizes.n)
 
 
 @gluon.jit
@@ -129,8 +130,8 @@ def _write_by_tma(
             buffer.store(pieces[piece])
             fence_async_shared()
             barrier()
-            place = [work.token + first_of_wave(RANK, C.WAVES, wave), work.row + piece * _STORE_COLUMNS]
-            tma_store(to.descriptor, place, buffer)
+            token = work.token + (RANK * C.WAVES + wave) * to.schedule.box_tokens
+            tma_store(to.descriptor, [token, work.row + piece * _STORE_COLUMNS], buffer)
 
 
 @gluon.jit

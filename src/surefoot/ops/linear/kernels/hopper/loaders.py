@@ -2,20 +2,20 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
 from surefoot.ops.linear.kernels.arguments import BlockScales, Matrix, Quantized, Schedule, Sizes
-from surefoot.ops.linear.kernels.hopper.arguments import ROW_FRACTIONS, HopperConstants
+from surefoot.ops.linear.kernels.hopper.arguments import HopperConstants
 from surefoot.ops.linear.kernels.hopper.stages import Stages, stage_scales, step_index
 from surefoot.ops.linear.kernels.quantize import GROUP
 from surefoot.ops.linear.kernels.schedule import item_count, work_of
+from surefoot.runtime.kernels.amendments import expect_bytes
 from surefoot.runtime.kernels.common import is_given, prefetch
 from surefoot.runtime.kernels.gluon_compat import async_load, barrier, tma_load
 from surefoot.runtime.kernels.multicast import tma_load_to_pair
 from surefoot.runtime.kernels.pdl import pdl_sync
 from surefoot.runtime.kernels.pipeline import consumer_wait, producer_acquire
 
-_ROW_FRACTIONS = gl.constexpr(ROW_FRACTIONS)
 _STEP_BYTES = gl.constexpr(128)  # of a row of the weight
 
 
@@ -35,7 +35,7 @@ def load_weights(
     """
     n, lead = gl.to_tensor(0), 3 if C.BLOCK_M <= 16 and schedule.rows < C.BLOCK_N else 2
     for item in range(gl.program_id(0), item_count(schedule), gl.num_programs(0)):
-        work = work_of(item, schedule, sizes, C.BLOCK_M)
+        work = work_of(item, schedule, sizes, C.BOXES)
         for first in range(work.k_start, work.k_stop, C.STEPS * C.BLOCK_K):
             if C.PACED and n >= lead and n < C.STAGES:
                 consumer_wait(stages.weights, n - lead)
@@ -45,7 +45,7 @@ def load_weights(
                 row = block_scales.base + gl.minimum(work.row, sizes.n - 1) // GROUP * block_scales.row_stride
                 target = stage_scales(stages.block_scales, stages, n)
                 _copy_scales(target, row + blocks * block_scales.column_stride, blocks * GROUP < sizes.k, full)
-            _expect_rows(full, schedule.rows, C)
+            expect_bytes(full, C.STEPS * _STEP_BYTES * schedule.rows)
             for step in gl.static_range(C.STEPS):
                 target = stages.weights.data.index(step_index(stages, n, step, C))
                 tma_load(descriptor, [work.row, first + step * C.BLOCK_K], full, target)
@@ -61,25 +61,25 @@ def load_inputs(
     schedule: Schedule,
     C: HopperConstants,
 ) -> None:
-    STEP_BYTES: gl.constexpr = C.BLOCK_M * C.BLOCK_K * stages.inputs.data.dtype.primitive_bitwidth // 8
+    ROW_BYTES: gl.constexpr = C.BLOCK_K * stages.inputs.data.dtype.primitive_bitwidth // 8
     SCALES: gl.constexpr = C.STEPS * C.PADDED_M
-    BOXES: gl.constexpr = C.BLOCK_M // C.BOX_M
-    gl.static_assert(not C.CLUSTERS or STEP_BYTES == C.BLOCK_M * _STEP_BYTES, "a shared load must be one TMA copy")
+    gl.static_assert(not C.CLUSTERS or ROW_BYTES == _STEP_BYTES, "a shared load must be one TMA copy")
     places = gl.arange(0, SCALES, gl.BlockedLayout([4 if SCALES > 64 else 1], [32], [1], [0]))
+    in_tile = places // C.BOX_M % (C.PADDED_M // C.BOX_M) * schedule.box_tokens + places % C.BOX_M
     n = gl.to_tensor(0)
     for item in range(gl.program_id(0), item_count(schedule), gl.num_programs(0)):
-        work = work_of(item, schedule, sizes, C.BLOCK_M)
+        work = work_of(item, schedule, sizes, C.BOXES)
         pdl_sync(C.PDL)
         for first in range(work.k_start, work.k_stop, C.STEPS * C.BLOCK_K):
             full = producer_acquire(stages.inputs, n)
             if C.FP8_INPUTS:
-                groups, tokens = first // GROUP + places // C.PADDED_M, work.token + places % C.PADDED_M
+                groups, tokens = first // GROUP + places // C.PADDED_M, work.token + in_tile
                 scales = quantized.scales + groups * quantized.group_stride + tokens
                 _copy_scales(stage_scales(stages.input_scales, stages, n), scales, groups * GROUP < sizes.k, full)
-            mbarrier.expect(full, C.STEPS * STEP_BYTES)
-            for box in gl.static_range(C.STEPS * BOXES):
-                target = stages.inputs.data.index(step_index(stages, n, 0, C) * BOXES + box)
-                place = work.token + box % BOXES * C.BOX_M, first + box // BOXES * C.BLOCK_K
+            expect_bytes(full, C.STEPS * C.BOXES * ROW_BYTES * gl.minimum(schedule.box_tokens, sizes.tokens))
+            for box in gl.static_range(C.STEPS * C.BOXES):
+                target = stages.inputs.data.index(step_index(stages, n, 0, C) * C.BOXES + box)
+                place = work.token + box % C.BOXES * schedule.box_tokens, first + box // C.BOXES * C.BLOCK_K
                 if C.CLUSTERS:
                     tma_load_to_pair(descriptor, place, full, target, (n + box) % 2 == gl.program_id(1))
                 else:
@@ -93,7 +93,7 @@ def load_inputs(
 @gluon.jit
 def prefetch_first_weights(weight: Matrix, sizes: Sizes, schedule: Schedule, C: HopperConstants) -> None:
     """Into the L2, while the pipelines are being set up."""
-    work = work_of(gl.program_id(0), schedule, sizes, C.BLOCK_M)
+    work = work_of(gl.program_id(0), schedule, sizes, C.BOXES)
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0])
     rows = gl.minimum(gl.arange(0, C.BLOCK_N, gl.SliceLayout(1, LAYOUT)), schedule.rows - 1)
     columns = gl.arange(0, 8, gl.SliceLayout(0, LAYOUT)) * (C.PREFETCHED * C.BLOCK_K // 8)
@@ -109,11 +109,3 @@ def _copy_scales(
     async_load(target, scales, valid)
     async_copy.mbarrier_arrive(full)
     barrier()
-
-
-@gluon.jit
-def _expect_rows(full: gl.shared_memory_descriptor, rows: gl.tensor, C: HopperConstants) -> None:
-    """Gluon takes the count of bytes only as a constant, so there is a predicated instruction for each height."""
-    UNIT: gl.constexpr = C.BLOCK_N // _ROW_FRACTIONS if C.SWAP_AB else C.BLOCK_N
-    for ROWS in gl.static_range(UNIT, C.BLOCK_N + 1, UNIT):
-        mbarrier.expect(full, C.STEPS * ROWS * _STEP_BYTES, pred=rows == ROWS)

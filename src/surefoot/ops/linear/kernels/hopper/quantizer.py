@@ -13,6 +13,7 @@ from surefoot.ops.linear.kernels.hopper.arguments import HopperConstants
 from surefoot.ops.linear.kernels.hopper.stages import Stages, stage_scales
 from surefoot.ops.linear.kernels.quantize import GROUP, amax_of, codes_of, scale_for, scales_by_group, scales_by_token
 from surefoot.ops.linear.kernels.schedule import item_count, work_of
+from surefoot.runtime.kernels.amendments import expect_bytes
 from surefoot.runtime.kernels.common import load_or
 from surefoot.runtime.kernels.gluon_compat import barrier, reinterpret, tma_load
 from surefoot.runtime.kernels.pdl import pdl_sync, pdl_wait
@@ -43,11 +44,11 @@ def load_unrounded(
     """The quantiser cannot load ahead for itself: its fence would wait for those loads."""
     n = gl.to_tensor(0)
     for item in range(gl.program_id(0), item_count(schedule), gl.num_programs(0)):
-        work = work_of(item, schedule, sizes, C.BLOCK_M)
+        work = work_of(item, schedule, sizes, C.BOXES)
         pdl_sync(C.PDL)
         for first in range(work.k_start, work.k_stop, C.STEPS * GROUP):
             full = producer_acquire(unrounded, n)
-            mbarrier.expect(full, C.STEPS * C.BLOCK_M * GROUP * 2)
+            expect_bytes(full, C.STEPS * GROUP * 2 * sizes.tokens)
             for half in gl.static_range(2 * C.STEPS):
                 target = box(unrounded.data, stage_of(unrounded, n), half // 2, half % 2, C.BLOCK_M, 2)
                 tma_load(descriptor, [0, first + half * GROUP // 2], full, target)
@@ -74,7 +75,7 @@ def quantize_inputs(
         scales = scale_for(_amax_of_tokens(x, tokens, sizes, C))
     n = gl.to_tensor(0)
     for item in range(gl.program_id(0), item_count(schedule), gl.num_programs(0)):
-        work = work_of(item, schedule, sizes, C.BLOCK_M)
+        work = work_of(item, schedule, sizes, C.BOXES)
         for _ in range(work.k_start, work.k_stop, C.STEPS * GROUP):
             consumer_wait(unrounded, n)
             values = stage_buffer(unrounded, n).load(LAYOUT)

@@ -33,7 +33,7 @@ class Stages(NamedTuple):
 @gluon.jit
 def new_stages(weight_dtype: gl.constexpr, input_dtype: gl.constexpr, C: HopperConstants) -> Stages:
     weight_steps = new_matrices(weight_dtype, C.STAGES * C.STEPS, C.BLOCK_N, C.BLOCK_K)
-    input_steps = new_matrices(input_dtype, C.STAGES * C.STEPS * C.BLOCK_M // C.BOX_M, C.BOX_M, C.BLOCK_K)
+    input_steps = new_matrices(input_dtype, C.STAGES * C.STEPS * C.BOXES, C.BOX_M, C.BLOCK_K)
     block_scales = gl.allocate_shared_memory(gl.float32, [C.STAGES, C.STEPS], _PLAIN) if C.FP8_WEIGHTS else ()
     scales = gl.allocate_shared_memory(gl.float32, [C.STAGES, C.STEPS * C.PADDED_M], _PLAIN) if C.FP8_INPUTS else ()
     weights = new_pipeline(weight_steps, C.STAGES, 1 if C.PACED else 2, C.CONSUMERS * (1 + C.CLUSTERS))
