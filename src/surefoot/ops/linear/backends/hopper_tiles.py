@@ -89,43 +89,45 @@ class Rates(NamedTuple):
     combine_call: float  # microseconds
 
 
-RATES = Rates(memory=4.28e6, l2=1.25e7, sm=2.7e5, quantize=3.9e6, scan=1.7e5, combine=8.4e5, combine_call=0.85)
+RATES = Rates(memory=4.48e6, l2=1.29e7, sm=1.89e5, quantize=3.66e6, scan=4.73e4, combine=5.23e5, combine_call=0.65)
 
 # A tile with the weight first can be lowered until its items just fill the SMs, can split k, and can write rows that
 # are not aligned. Pairs gain 3 to 5% with fp8 from 257 to 1,024 tokens, and nothing with 16 bits. Rounding x inside
-# the product pays only for a token or so with one scale: with a scale for each 128 columns, `quantize` is faster.
+# the product pays only for a few tokens, and most with block scales, which need no search for a token's maximum.
 _T = HopperTile
 DENSE = {
-    _T(16, 64, 1, 4, 5, 88, prefetched=8): Pace(2.58, 0.01, 0.083),
-    _T(32, 64, 1, 4, 4, 96): Pace(2.48, 0.10, 0.105),
-    _T(64, 32, 1, 4, 4, 88, 1, 1): Pace(1.72, 0.26, 0.121),
-    _T(64, 64, 1, 4, 3, 120): Pace(2.25, 0.15, 0.168),
-    _T(64, 128, 2, 2, 4, 120): Pace(2.79, 0.04, 0.204),
-    _T(128, 128, 2, 1, 6, 232, paced=False): Pace(2.87, 0.68, 0.325),
-    _T(128, 128, 2, 1, 6, 168, 1, 2, paced=False): Pace(2.17, 0.33, 0.300),
-    _T(128, 256, 2, 1, 4, 232, 1, 2, paced=False): Pace(2.34, 1.08, 0.602),
-    _T(192, 128, 3, 1, 4, 152, 1, 2, paced=False): Pace(1.68, 0.67, 0.458),
+    _T(16, 64, 1, 4, 5, 88, prefetched=8): Pace(2.55, 0.06, 0.088),
+    _T(32, 64, 1, 4, 4, 96): Pace(2.41, 0.09, 0.095),
+    _T(64, 32, 1, 4, 4, 88, 1, 1): Pace(2.24, 0.01, 0.087),
+    _T(64, 64, 1, 4, 3, 120): Pace(2.08, 0.22, 0.118),
+    _T(64, 128, 2, 2, 4, 120): Pace(2.74, 0.17, 0.166),
+    _T(128, 64, 2, 2, 4, 120, 1, 1, paced=False): Pace(2.01, 0.08, 0.180),
+    _T(128, 128, 2, 1, 6, 232, paced=False): Pace(2.73, 0.62, 0.299),
+    _T(128, 128, 2, 1, 6, 168, 1, 2, paced=False): Pace(2.28, 0.27, 0.308),
+    _T(128, 256, 2, 1, 4, 232, 1, 2, paced=False): Pace(2.75, 0.70, 0.630),
+    _T(192, 64, 3, 1, 6, 120, 1, 1, paced=False): Pace(2.07, 0.18, 0.227),
+    _T(192, 128, 3, 1, 4, 152, 1, 2, paced=False): Pace(1.76, 0.50, 0.473),
 }
 FP8 = {
-    _T(8, 64, 1, 4, 5, 104, 4, quantizes=True): Pace(3.12, 0.04, 0.143),
-    _T(16, 64, 1, 4, 5, 104, 4): Pace(2.93, 0.21, 0.092),
-    _T(32, 64, 1, 4, 4, 136, 4): Pace(2.96, 0.36, 0.114),
-    _T(64, 32, 1, 4, 4, 136, 4, 1): Pace(2.63, 0.46, 0.115),
-    _T(64, 64, 1, 2, 6, 168, 2, 1): Pace(2.78, 0.41, 0.160),
-    _T(64, 128, 1, 2, 4, 232, 2, 2, paced=False): Pace(3.03, 0.52, 0.208),
-    _T(128, 128, 2, 1, 6, 232, paced=False): Pace(4.41, 1.08, 0.553),
-    _T(128, 128, 2, 2, 3, 232, 2, 1, paced=False): Pace(2.79, 1.13, 0.379),
-    _T(128, 128, 2, 2, 3, 232, 2, 1, paced=False, cluster=2): Pace(3.18, 1.24, 0.380),
-    _T(192, 128, 3, 1, 4, 152, 1, 2, paced=False, cluster=2): Pace(3.04, 1.69, 0.543),
-    _T(256, 128, 2, 1, 3, 232, 1, 4, paced=False): Pace(2.72, 1.99, 0.759),
+    _T(8, 64, 1, 4, 5, 104, 4, quantizes=True): Pace(2.62, 0.09, 0.140),
+    _T(16, 64, 1, 4, 5, 104, 4): Pace(2.85, 0.28, 0.096),
+    _T(32, 64, 1, 4, 4, 136, 4): Pace(2.91, 0.36, 0.112),
+    _T(64, 32, 1, 4, 4, 136, 4, 1): Pace(2.94, 0.33, 0.094),
+    _T(64, 64, 1, 2, 6, 168, 2, 1): Pace(2.87, 0.36, 0.150),
+    _T(64, 128, 1, 2, 4, 232, 2, 2, paced=False): Pace(3.00, 0.53, 0.204),
+    _T(128, 128, 2, 1, 6, 232, paced=False): Pace(4.19, 1.11, 0.571),
+    _T(128, 128, 2, 2, 3, 232, 2, 1, paced=False): Pace(2.65, 1.13, 0.375),
+    _T(128, 128, 2, 2, 3, 232, 2, 1, paced=False, cluster=2): Pace(2.98, 1.22, 0.376),
+    _T(192, 128, 3, 1, 4, 152, 1, 2, paced=False, cluster=2): Pace(3.00, 1.63, 0.544),
+    _T(256, 128, 2, 1, 3, 232, 1, 4, paced=False): Pace(2.62, 1.81, 0.759),
 }
 WIDENED = {
-    _T(16, 64, 1, 2, 8, 168, 2): Pace(2.07, 0.40, 0.233),
-    _T(16, 128, 2, 2, 5, 168, 2): Pace(2.33, 0.46, 0.289),
-    _T(32, 128, 2, 2, 4, 200, 2): Pace(2.68, 0.41, 0.407),
-    _T(64, 64, 1, 2, 4, 232, 2): Pace(2.45, 0.37, 0.330),
-    _T(64, 128, 2, 1, 6, 168): Pace(2.64, 0.52, 0.566),
-    _T(128, 128, 2, 1, 4, 232, paced=False): Pace(2.80, 0.68, 0.827),
+    _T(16, 64, 1, 2, 8, 168, 2): Pace(2.64, 0.74, 0.196),
+    _T(16, 128, 2, 2, 5, 168, 2): Pace(2.71, 0.76, 0.345),
+    _T(32, 128, 2, 2, 4, 200, 2): Pace(2.56, 0.55, 0.417),
+    _T(64, 64, 1, 2, 4, 232, 2): Pace(2.16, 0.48, 0.328),
+    _T(64, 128, 2, 1, 6, 168): Pace(2.75, 0.56, 0.578),
+    _T(128, 128, 2, 1, 4, 232, paced=False): Pace(2.35, 0.72, 0.828),
 }
 
 

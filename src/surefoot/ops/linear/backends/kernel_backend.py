@@ -13,7 +13,13 @@ from surefoot.ops.linear.backends import cublas
 from surefoot.ops.linear.backends.base import Layer, LinearBackend, Multiply, row_stride
 from surefoot.ops.linear.backends.plans import Plan, Tile
 from surefoot.ops.linear.backends.tuned import Winners, fastest
-from surefoot.ops.linear.backends.variants import combine_variant, quantize_variant, quantize_width, rounds_inputs
+from surefoot.ops.linear.backends.variants import (
+    combine_variant,
+    quantize_grid,
+    quantize_variant,
+    quantize_width,
+    rounds_inputs,
+)
 from surefoot.ops.linear.backends.workspace import STAGED_TOKENS, lay_out
 from surefoot.ops.linear.kernels.arguments import COMBINE_COLUMNS, QUANTIZE_WIDTHS, Schedule, Sizes
 from surefoot.ops.linear.spec import LinearSpec
@@ -84,7 +90,7 @@ class KernelBackend(LinearBackend):
         items = schedule.token_tiles * schedule.row_tiles * schedule.splits
         launcher, cluster = self._launchers[plan.tile, schedule.splits > 1], plan.tile.cluster
         grids = {
-            "quantize": (tokens * ceil_div(spec.k, quantize_width(spec)), 1),
+            "quantize": quantize_grid(spec, tokens),
             "gemm": (min(items, plan.programs // cluster) if plan.programs else items, cluster),
             "combine": (tokens, ceil_div(spec.n, COMBINE_COLUMNS)),
         }

@@ -8,6 +8,7 @@ from surefoot.devices import Gpu
 from surefoot.ops.linear.kernels.arguments import (
     BOX_MULTIPLE,
     QUANTIZE_WIDTHS,
+    SCALE_BLOCK,
     BlockScales,
     Channels,
     CombineConstants,
@@ -20,7 +21,19 @@ from surefoot.ops.linear.kernels.arguments import (
 )
 from surefoot.ops.linear.spec import E4M3, K_MULTIPLE, LinearSpec
 from surefoot.runtime.fits import stored_dtype
-from surefoot.runtime.variant import I32, I64, Parameters, Type, Variant, parameters, pointer, stride
+from surefoot.runtime.variant import (
+    I32,
+    I64,
+    Grid,
+    Parameters,
+    Type,
+    Variant,
+    ceil_div,
+    parameters,
+    pointer,
+    round_up,
+    stride,
+)
 
 KERNELS = "surefoot.ops.linear.kernels"
 _FLOATS = pointer(torch.float32)
@@ -48,6 +61,12 @@ def gemm_parameters(spec: LinearSpec, gpu: Gpu) -> Parameters:
 def quantize_width(spec: LinearSpec) -> int:
     """Where a token may have one scale, a program holds its whole row if it can, and so reads it once."""
     return next((width for width in QUANTIZE_WIDTHS if spec.block_scales or spec.k <= width), QUANTIZE_WIDTHS[-1])
+
+
+def quantize_grid(spec: LinearSpec, tokens: int) -> Grid:
+    width = quantize_width(spec)
+    sharing = max(1, width // round_up(spec.k, SCALE_BLOCK)) if spec.block_scales else 1
+    return ceil_div(tokens, sharing) * ceil_div(spec.k, width), 1
 
 
 def quantize_variant(spec: LinearSpec, gpu: Gpu, width: int) -> Variant:

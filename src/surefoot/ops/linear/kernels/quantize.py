@@ -16,26 +16,32 @@ _WIDEST = tl.constexpr(arguments.QUANTIZE_WIDTHS[-1])
 
 @triton.jit
 def quantize(x: Matrix, quantized: Quantized, sizes: Sizes, C: QuantizeConstants) -> None:
-    """Writes the codes and the scales. Grid: the slices of WIDTH columns, of each token in turn."""
+    """Writes the codes and the scales. Grid: the slices of WIDTH columns, of each token in turn.
+
+    Short rows share a program, unless it must find a whole row's maximum.
+    """
     pdl_launch_dependents(C.PDL)  # the product fetches its first weights meanwhile
-    slices = tl.cdiv(sizes.k, C.WIDTH)
-    token, first = tl.program_id(0) // slices, tl.program_id(0) % slices * C.WIDTH
-    row, codes = x.base + token * x.stride, quantized.codes + token.to(tl.int64) * sizes.k
-    groups = first // GROUP + tl.arange(0, C.WIDTH // GROUP)
+    GROUPS: tl.constexpr = C.WIDTH // GROUP
+    slices, places = tl.cdiv(sizes.k, C.WIDTH), tl.arange(0, GROUPS)
+    sharing = tl.where(scales_by_token(quantized), 1, tl.maximum(1, GROUPS // tl.cdiv(sizes.k, GROUP)))
+    token, first = tl.program_id(0) // slices * sharing, tl.program_id(0) % slices * C.WIDTH
+    tokens, groups = token + places // (GROUPS // sharing), first // GROUP + places % (GROUPS // sharing)
+    has_group = (tokens < tl.minimum(token + sharing, sizes.tokens)) & (groups * GROUP < sizes.k)
     columns = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    valid = has_group[:, None] & (columns < sizes.k)
     pdl_wait(C.PDL)
-    values = tl.load(row + columns, columns < sizes.k, 0.0)
+    values = tl.load(x.base + tokens[:, None] * x.stride + columns, valid, 0.0)
+    scales = tl.zeros([GROUPS], tl.float32)
     if scales_by_group(quantized):
         scales = scale_for(amax_of(values, 1))
-        tl.store(quantized.scales + groups * quantized.group_stride + token, scales, groups * GROUP < sizes.k)
+    elif scales_by_token(quantized):
+        scales += scale_for(_amax_of_token(x.base + token * x.stride, values, first, sizes.k))
     else:
-        if scales_by_token(quantized):
-            scale = scale_for(_amax_of_token(row, values, first, sizes.k))
-        else:
-            scale = tl.load(quantized.static_scale)
-        tl.store(quantized.scales + token, scale, first == 0)
-        scales = tl.zeros(groups.shape, tl.float32) + scale
-    tl.store(codes + columns, codes_of(values, scales, codes.dtype.element_ty), columns < sizes.k)
+        scales += tl.load(quantized.static_scale)
+    has_scale = has_group & (groups < tl.where(scales_by_group(quantized), sizes.k, 1))
+    tl.store(quantized.scales + groups * quantized.group_stride + tokens, scales, has_scale)
+    codes = quantized.codes + tokens[:, None].to(tl.int64) * sizes.k + columns
+    tl.store(codes, codes_of(values, scales, quantized.codes.dtype.element_ty), valid)
 
 
 @triton.jit

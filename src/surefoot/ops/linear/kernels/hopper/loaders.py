@@ -7,7 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 from surefoot.ops.linear.kernels.arguments import BlockScales, Matrix, Quantized, Schedule, Sizes
 from surefoot.ops.linear.kernels.hopper.arguments import HopperConstants
 from surefoot.ops.linear.kernels.hopper.stages import Stages, stage_scales, step_index
-from surefoot.ops.linear.kernels.quantize import GROUP
+from surefoot.ops.linear.kernels.quantize import GROUP, scales_by_group
 from surefoot.ops.linear.kernels.schedule import item_count, work_of
 from surefoot.runtime.kernels.amendments import expect_bytes
 from surefoot.runtime.kernels.common import is_given, prefetch
@@ -72,7 +72,9 @@ def load_inputs(
         pdl_sync(C.PDL)
         for first in range(work.k_start, work.k_stop, C.STEPS * C.BLOCK_K):
             full = producer_acquire(stages.inputs, n)
-            if C.FP8_INPUTS:
+            # A token's one scale stays in each stage. Every SM reading it over and over would jam the L2.
+            is_new = scales_by_group(quantized) | (first - work.k_start < C.STAGES * C.STEPS * C.BLOCK_K)
+            if C.FP8_INPUTS and is_new:
                 groups, tokens = first // GROUP + places // C.PADDED_M, work.token + in_tile
                 scales = quantized.scales + groups * quantized.group_stride + tokens
                 _copy_scales(stage_scales(stages.input_scales, stages, n), scales, groups * GROUP < sizes.k, full)
