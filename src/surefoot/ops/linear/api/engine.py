@@ -60,7 +60,7 @@ def linear(
     block_scales: Tensor | None,
     bias: Tensor | None,
     input_scale: Tensor | None,
-    workspace: Tensor,
+    workspace: Tensor | None,
 ) -> None:
     """The call as torch.compile sees it. It names no layer, so one compiled graph serves all that are alike."""
     layer = Layer(Stored(values, channel_scales, block_scales), bias, input_scale, workspace)

@@ -1,6 +1,6 @@
 """A linear layer for servers: build it once, and call it with any number of tokens."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -8,7 +8,7 @@ from surefoot import checks
 from surefoot.errors import InputError
 from surefoot.ops.limits import MAX_TOKENS
 from surefoot.ops.linear.api import engine
-from surefoot.ops.linear.backends.base import Layer
+from surefoot.ops.linear.backends.base import Layer, Room, TakesRounded
 from surefoot.ops.linear.backends.workspace import lay_out
 from surefoot.ops.linear.spec import E4M3, LinearSpec
 from surefoot.ops.linear.weight import Weight, single_scale
@@ -16,11 +16,24 @@ from surefoot.runtime.finder import check_start_up
 from surefoot.runtime.workspace import take_workspace
 
 
+class Rounded(NamedTuple):
+    """One layer's x, which a norm or an activation has written in e4m3. It stands for ``[tokens, k]``."""
+
+    layer: "Linear"
+    tokens: int
+    room: Room
+
+    @property
+    def ndim(self) -> int:
+        return 2
+
+
 class Linear:
     """``y = x @ weight.T + bias``, summed in float32 and rounded once. Its kernels are loaded here.
 
     bias:            ``[n]``, of ``dtype`` or float32
     dtype:           of ``x`` and of the result
+    max_tokens:      with None there is no limit and no workspace: a call allocates what it needs, on its own stream
     fp8_inputs:      with an fp8 weight, ``x`` may be rounded to e4m3: by ``input_scale``, or else by a scale for each
                      token, and for each 128 columns if the weight has block scales
     batch_invariant: a row's bits do not depend on the number of rows
@@ -34,7 +47,7 @@ class Linear:
         *,
         bias: torch.Tensor | None = None,
         dtype: torch.dtype = torch.bfloat16,
-        max_tokens: int = 8192,
+        max_tokens: int | None = 8192,
         fp8_inputs: bool = False,
         input_scale: float | torch.Tensor | None = None,
         batch_invariant: bool = False,
@@ -45,17 +58,22 @@ class Linear:
         self.weight, self.dtype, self.device = weight, dtype, weight.device
         if self.device.type == "meta":
             raise InputError("weight is on meta, so it has no values; only Linear.workspace_needed takes such a one.")
-        self.max_tokens = checks.integer("max_tokens", max_tokens, 1, MAX_TOKENS)
+        self._limit = MAX_TOKENS if max_tokens is None else checks.integer("max_tokens", max_tokens, 1, MAX_TOKENS)
+        self.max_tokens = None if max_tokens is None else self._limit
+        if max_tokens is None and workspace is not None:
+            raise InputError("workspace is given, and max_tokens is None; give the most tokens that it must serve.")
         if bias is not None:
             checks.tensor("bias", bias, (spec.n,), list(dict.fromkeys((dtype, torch.float32))), self.device)
             bias = bias.detach()
         static_scale = None if input_scale is None else _input_scale(input_scale, fp8_inputs, self.device)
         check_start_up()
         self._choice = engine.choose_backend(backend, spec, weight._stored.values)
-        self.backend, self.workspace_bytes = self._choice.name, lay_out(spec, self.max_tokens).size
-        need = f"this layer needs {self.workspace_bytes}. Allocate Linear.workspace_needed(...), or lower max_tokens."
-        workspace = take_workspace(workspace, self.workspace_bytes, self.device, need)
-        self._engine = engine.engine_for(self.backend, spec, self.max_tokens, self.device)
+        self.backend, self.workspace_bytes = self._choice.name, 0
+        if max_tokens is not None:
+            size = self.workspace_bytes = lay_out(spec, self._limit).size
+            need = f"this layer needs {size}. Allocate Linear.workspace_needed(...), or lower max_tokens."
+            workspace = take_workspace(workspace, size, self.device, need)
+        self._engine = engine.engine_for(self.backend, spec, self._limit, self.device)
         self._layer = Layer(weight._stored, bias, static_scale, workspace)
         self._multiply = self._engine.backend.bind(self._layer)
 
@@ -85,25 +103,23 @@ class Linear:
         spec = _spec_of(weight, dtype, fp8_inputs, batch_invariant=False)
         return lay_out(spec, checks.integer("max_tokens", max_tokens, 1, MAX_TOKENS)).size
 
-    def __call__(self, x: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
-        """``[tokens, k]`` to ``[tokens, n]``. With ``out`` given, the GPU backends allocate nothing."""
+    def __call__(self, x: torch.Tensor | Rounded, out: torch.Tensor | None = None) -> torch.Tensor:
+        """``[tokens, k]`` to ``[tokens, n]``. With ``out`` and a workspace, the GPU backends allocate nothing."""
+        if isinstance(x, Rounded):
+            return self._from_rounded(x, out)
         spec, dtype, device = self._spec, self.dtype, self.device
         shape = x.shape if isinstance(x, torch.Tensor) else ()
-        if (
-            len(shape) != 2
-            or shape[1] != spec.k
-            or shape[0] > self.max_tokens
-            or x.dtype != dtype
-            or x.device != device
-        ):
+        if len(shape) != 2 or shape[1] != spec.k or shape[0] > self._limit or x.dtype != dtype or x.device != device:
             self._refuse(x)
-        tokens = x.shape[0]
+        tokens, is_compiling = shape[0], torch.compiler.is_compiling()
         if out is None:
             n = self._layer.weight.values.shape[0]  # with dynamic shapes, Inductor loses the symbol of `spec.n`
             out = torch.empty(tokens, n, dtype=dtype, device=device)
         else:
-            self._check_out(out, x, tokens)
-        if torch.compiler.is_compiling():
+            self._check_out(out, tokens)
+            if tokens and (out is x if is_compiling else _surely_overlap(x, out)):
+                raise InputError("out overlaps x, which is still being read when the first results are written.")
+        if is_compiling:
             weight, bias, input_scale, workspace = self._layer
             with torch.no_grad():
                 engine.linear(self._engine.key, x, out, *weight, bias, input_scale, workspace)
@@ -115,15 +131,38 @@ class Linear:
         """The backend that was chosen, what it runs for each number of tokens, and why the others were not."""
         return self._choice.explain([*self._multiply.describe(), f"workspace: {self.workspace_bytes:,} bytes"])
 
+    def _room_for(self, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Rounded | None:
+        """For a kernel that would round an x of this kind. None if the layer wants x as it is."""
+        spec = self._spec
+        if shape[1:] != (spec.k,) or shape[0] > self._limit or dtype != self.dtype or device != self.device:
+            raise InputError(
+                f"round_for takes up to {self._limit:,} rows of {spec.k} in {checks.dtype_name(self.dtype)} on "
+                f"{self.device}, and the result is {list(shape)} in {checks.dtype_name(dtype)} on {device}."
+            )
+        if torch.compiler.is_compiling() or not shape[0] or not isinstance(self._multiply, TakesRounded):
+            return None
+        room = self._multiply.room_for(shape[0])
+        return room and Rounded(self, shape[0], room)
+
+    def _from_rounded(self, x: Rounded, out: torch.Tensor | None) -> torch.Tensor:
+        if x.layer is not self or not isinstance(self._multiply, TakesRounded):
+            raise InputError("x was rounded for another layer; give this one as round_for.")
+        if out is None:
+            out = torch.empty(x.tokens, self._spec.n, dtype=self.dtype, device=self.device)
+        else:
+            self._check_out(out, x.tokens)
+        self._multiply.from_rounded(x.room, out)
+        return out
+
     def _refuse(self, x: torch.Tensor) -> None:
         """Words the error, once the call's quick comparisons have found one."""
         if isinstance(x, torch.Tensor) and x.dtype != self.dtype and x.dtype in checks.FLOATS:
             found, wanted = checks.dtype_name(x.dtype), checks.dtype_name(self.dtype)
             raise InputError(f"x is {found}; convert it to {wanted}, or build the layer with dtype=torch.{found}.")
         checks.tensor("x", x, ("tokens", self._spec.k), (self.dtype,), self.device)
-        raise InputError(f"x has {len(x)} tokens, and max_tokens is {self.max_tokens}. Split x or raise the limit.")
+        raise InputError(f"x has {len(x)} tokens, and max_tokens is {self._limit}. Split x or raise the limit.")
 
-    def _check_out(self, out: torch.Tensor, x: torch.Tensor, tokens: int) -> None:
+    def _check_out(self, out: torch.Tensor, tokens: int) -> None:
         shape = tokens, self._spec.n
         if not isinstance(out, torch.Tensor) or (out.shape, out.dtype, out.device) != (shape, self.dtype, self.device):
             checks.tensor("out", out, shape, (self.dtype,), self.device)
@@ -131,8 +170,6 @@ class Linear:
             checks.unit_stride("out", out)
             if tokens > 1 and out.stride(0) < shape[1]:
                 raise InputError(f"out has strides {list(out.stride())}, so its rows overlap. Use .contiguous().")
-        if tokens and (out is x if torch.compiler.is_compiling() else _surely_overlap(x, out)):
-            raise InputError("out overlaps x, which is still being read when the first results are written.")
 
 
 def _surely_overlap(x: torch.Tensor, out: torch.Tensor) -> bool:

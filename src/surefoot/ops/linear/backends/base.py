@@ -16,7 +16,14 @@ class Layer(NamedTuple):
     weight: Stored
     bias: torch.Tensor | None
     input_scale: torch.Tensor | None
+    workspace: torch.Tensor | None  # without one, each call allocates its own
+
+
+class Room(NamedTuple):
+    """Where a layer wants its x in e4m3, from a kernel that rounds its own results."""
+
     workspace: torch.Tensor
+    quantized: tuple[int, int, int, int]  # `Quantized`
 
 
 class Multiply(Protocol):
@@ -25,6 +32,17 @@ class Multiply(Protocol):
     def __call__(self, x: torch.Tensor, out: torch.Tensor) -> None: ...
 
     def describe(self) -> list[str]: ...
+
+
+class TakesRounded(ABC):
+    """A `Multiply` whose x another kernel may round for it."""
+
+    @abstractmethod
+    def room_for(self, tokens: int) -> Room | None:
+        """None if it does not round x."""
+
+    @abstractmethod
+    def from_rounded(self, room: Room, out: torch.Tensor) -> None: ...
 
 
 class LinearBackend(Backend[LinearSpec], ABC):

@@ -10,7 +10,8 @@ from surefoot.devices import Gpu
 from surefoot.ops.linear.backends.base import Layer, Multiply
 from surefoot.ops.linear.backends.hopper_plans import ranked_plans
 from surefoot.ops.linear.backends.hopper_tiles import HopperTile, step_columns, tiles_for
-from surefoot.ops.linear.backends.kernel_backend import KernelBackend, Kernels, Launch
+from surefoot.ops.linear.backends.kernel_backend import KernelBackend
+from surefoot.ops.linear.backends.kernel_call import Kernels, Launch, Rows
 from surefoot.ops.linear.backends.plans import Plan
 from surefoot.ops.linear.backends.variants import KERNELS, gemm_parameters
 from surefoot.ops.linear.kernels.hopper.arguments import MMA_ROWS, STORE_COLUMNS, HopperConstants, Maps
@@ -99,12 +100,11 @@ class _HopperKernels(Kernels):
         super().__init__(backend, layer)
         spec, self._device = backend.spec, backend.device.index
         self._weight_matrix, self._weight_itemsize = self._weight[:2], spec.weight_dtype.itemsize
-        self._codes = (self._quantized[0], spec.k) if spec.fp8_inputs else None
 
-    def _maps(self, launch: Launch, x: tuple[int, int], out: tuple[int, int]) -> tuple[bytes, ...]:
+    def _maps(self, launch: Launch, x: Rows, codes: int, out: Rows) -> tuple[bytes, ...]:
         tile, (tokens, n, k), device = cast(HopperTile, launch.plan.tile), launch.sizes, self._device
         weight = results = _map(device, self._weight_matrix, self._weight_itemsize, n, k, launch.plan.rows)
-        source, itemsize = (self._codes, 1) if self._codes and not tile.quantizes else (x, 2)
+        source, itemsize = ((codes, k), 1) if self._rounds and not tile.quantizes else (x, 2)
         height = min(launch.schedule.box_tokens, tokens)
         inputs = _map(device, source, itemsize, tokens, k, height)
         if not tile.swap_ab:

@@ -48,7 +48,7 @@ def gemm_parameters(spec: LinearSpec, gpu: Gpu) -> Parameters:
     """`quantize` takes the first three, so every chain of kernels takes its values in this order."""
     return parameters(
         x=_aligned_matrix(spec.dtype),
-        quantized=Quantized(pointer(stored_dtype(E4M3, gpu), 16), pointer(torch.float32, 16), stride(16), _FLOATS),
+        quantized=quantized_parameter(gpu),
         sizes=Sizes(I32, I32, Type("i32", K_MULTIPLE)),
         out=Output(pointer(spec.dtype), I64, pointer(torch.float32, 16)),
         schedule=Schedule(I32, Type("i32", BOX_MULTIPLE), I32, I32, I32, Type("i32", K_MULTIPLE), I32),
@@ -56,6 +56,10 @@ def gemm_parameters(spec: LinearSpec, gpu: Gpu) -> Parameters:
         block_scales=BlockScales(_FLOATS, I64, I64),
         channels=Channels(_FLOATS, I64, pointer(spec.dtype), _FLOATS, I64),
     )
+
+
+def quantized_parameter(gpu: Gpu) -> Quantized:
+    return Quantized(pointer(stored_dtype(E4M3, gpu), 16), pointer(torch.float32, 16), stride(16), _FLOATS)
 
 
 def quantize_width(spec: LinearSpec) -> int:

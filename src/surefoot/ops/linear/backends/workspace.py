@@ -2,10 +2,10 @@
 
     partials   float32 [splits, tokens, n]     the sums of each part of k, when that is split
     staging    [64, k]                         rows of x on their way to the kernels, if x is not aligned
-    scales     float32 [k / 128, max_tokens]   of x, with `fp8_inputs`
-    codes      e4m3 [max_tokens, k]            likewise
+    scales     float32 [k / 128, tokens]   of x, with `fp8_inputs`
+    codes      e4m3 [tokens, k]            likewise
 
-Each is written by a call before that call uses it, so layers can share it.
+Each is written by a call before that call uses it, so layers can share it. No region shrinks as the tokens grow.
 """
 
 from itertools import accumulate
@@ -33,13 +33,13 @@ class Layout(NamedTuple):
     scales_stride: int  # in floats
 
 
-def lay_out(spec: LinearSpec, max_tokens: int) -> Layout:
-    scales_stride = round_up(max_tokens, 32) + _LARGEST_TILE
+def lay_out(spec: LinearSpec, tokens: int) -> Layout:
+    scales_stride = round_up(tokens, 32) + _LARGEST_TILE
     sizes = (
-        4 * min(MAX_PARTIALS, MAX_SPLITS * max_tokens * spec.n),
-        min(STAGED_TOKENS, max_tokens) * spec.k * spec.dtype.itemsize,
+        4 * min(MAX_PARTIALS, MAX_SPLITS * tokens * spec.n),
+        min(STAGED_TOKENS, tokens) * spec.k * spec.dtype.itemsize,
         4 * scales_stride * (ceil_div(spec.k, SCALE_BLOCK) if spec.block_scales else 1) * spec.fp8_inputs,
-        max_tokens * spec.k * spec.fp8_inputs,
+        tokens * spec.k * spec.fp8_inputs,
     )
     staging, scales, codes, size = accumulate(round_up(each, REGION_ALIGNMENT) for each in sizes)
     return Layout(0, staging, scales, codes, size, scales_stride)

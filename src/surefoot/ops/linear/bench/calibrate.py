@@ -13,7 +13,8 @@ import torch
 
 from surefoot.ops.linear.backends.hopper_plans import Cost, cost_of, estimate, ranked_plans
 from surefoot.ops.linear.backends.hopper_tiles import RATES, HopperTile, Pace, Rates, tiles_for
-from surefoot.ops.linear.backends.kernel_backend import KernelBackend, Kernels
+from surefoot.ops.linear.backends.kernel_backend import KernelBackend
+from surefoot.ops.linear.backends.kernel_call import Kernels
 from surefoot.ops.linear.backends.plans import Plan
 from surefoot.ops.linear.bench import workloads
 from surefoot.ops.linear.bench.case import Cases, LinearCase

@@ -1,5 +1,7 @@
 """Rounds x to e4m3: ``code = round(x * (1 / scale))``, with ``scale = max |x| / 448`` unless a static one is given."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -12,6 +14,14 @@ from surefoot.runtime.kernels.pdl import pdl_launch_dependents, pdl_wait
 GROUP = tl.constexpr(arguments.SCALE_BLOCK)
 _E4M3_MAX, _LEAST_AMAX = tl.constexpr(arguments.E4M3_MAX), tl.constexpr(arguments.LEAST_AMAX)
 _WIDEST = tl.constexpr(arguments.QUANTIZE_WIDTHS[-1])
+
+
+class Groups(NamedTuple):
+    """Runs of 128 columns of x."""
+
+    tokens: tl.tensor
+    places: tl.tensor  # in the token's row
+    valid: tl.tensor
 
 
 @triton.jit
@@ -28,20 +38,30 @@ def quantize(x: Matrix, quantized: Quantized, sizes: Sizes, C: QuantizeConstants
     tokens, groups = token + places // (GROUPS // sharing), first // GROUP + places % (GROUPS // sharing)
     has_group = (tokens < tl.minimum(token + sharing, sizes.tokens)) & (groups * GROUP < sizes.k)
     columns = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-    valid = has_group[:, None] & (columns < sizes.k)
     pdl_wait(C.PDL)
-    values = tl.load(x.base + tokens[:, None] * x.stride + columns, valid, 0.0)
-    scales = tl.zeros([GROUPS], tl.float32)
+    values = tl.load(x.base + tokens[:, None] * x.stride + columns, has_group[:, None] & (columns < sizes.k), 0.0)
+    amax = tl.zeros([], tl.float32)
+    if scales_by_token(quantized):
+        amax = _amax_of_token(x.base + token * x.stride, values, first, sizes.k)
+    store_rounded(quantized, values, amax, Groups(tokens, groups, has_group), sizes.k)
+
+
+@triton.jit
+def store_rounded(quantized: Quantized, values: tl.tensor, amax: tl.tensor, at: Groups, k: tl.tensor) -> None:
+    """``values`` has a row for each group, and zeros past ``k``. ``amax`` is their token's, if it has one scale."""
+    tokens, groups, has_group = at
+    scales = tl.zeros(groups.shape, tl.float32)
     if scales_by_group(quantized):
         scales = scale_for(amax_of(values, 1))
     elif scales_by_token(quantized):
-        scales += scale_for(_amax_of_token(x.base + token * x.stride, values, first, sizes.k))
+        scales += scale_for(amax)
     else:
         scales += tl.load(quantized.static_scale)
-    has_scale = has_group & (groups < tl.where(scales_by_group(quantized), sizes.k, 1))
+    has_scale = has_group & (groups < tl.where(scales_by_group(quantized), k, 1))
     tl.store(quantized.scales + groups * quantized.group_stride + tokens, scales, has_scale)
-    codes = quantized.codes + tokens[:, None].to(tl.int64) * sizes.k + columns
-    tl.store(codes, codes_of(values, scales, quantized.codes.dtype.element_ty), valid)
+    columns = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    codes = quantized.codes + tokens[:, None].to(tl.int64) * k + columns
+    tl.store(codes, codes_of(values, scales, quantized.codes.dtype.element_ty), has_group[:, None] & (columns < k))
 
 
 @triton.jit
