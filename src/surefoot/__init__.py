@@ -1,4 +1,4 @@
-"""GPU kernels for LLM serving: linear layers, paged attention and token sampling.
+"""GPU kernels for LLM serving: linear layers, norms, paged attention and token sampling.
 
 The public names are those below, ``surefoot.integrations.transformers.register``, and ``__all__`` of the modules in
 ``surefoot.compat``. All others are private.
@@ -15,12 +15,15 @@ __all__ = [
     "AttentionSpec",
     "Batch",
     "BundleError",
+    "GatedActivation",
     "InputError",
     "KVCache",
     "Limits",
     "Linear",
     "Logprobs",
     "PagedAttention",
+    "RMSNorm",
+    "Rope",
     "Sampler",
     "SettingsError",
     "SurefootError",
@@ -47,6 +50,9 @@ if TYPE_CHECKING:
     from surefoot.ops.attention.backends.workspace import workspace_bytes
     from surefoot.ops.attention.batch import Batch
     from surefoot.ops.attention.spec import AttentionSpec
+    from surefoot.ops.elementwise.api.activation import GatedActivation
+    from surefoot.ops.elementwise.api.norm import RMSNorm
+    from surefoot.ops.elementwise.api.rope import Rope
     from surefoot.ops.limits import Limits
     from surefoot.ops.linear.api.layer import Linear
     from surefoot.ops.linear.weight import Weight
@@ -59,11 +65,14 @@ else:
     _HOMES = {
         "AttentionSpec": "ops.attention.spec",
         "Batch": "ops.attention.batch",
+        "GatedActivation": "ops.elementwise.api.activation",
         "KVCache": "ops.attention.api.cache",
         "Limits": "ops.limits",
         "Linear": "ops.linear.api.layer",
         "Logprobs": "ops.sampling.results",
         "PagedAttention": "ops.attention.api.server",
+        "RMSNorm": "ops.elementwise.api.norm",
+        "Rope": "ops.elementwise.api.rope",
         "Sampler": "ops.sampling.api.server",
         "Verified": "ops.sampling.results",
         "Weight": "ops.linear.weight",

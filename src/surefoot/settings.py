@@ -15,7 +15,7 @@ from surefoot.errors import SettingsError, warn
 T = TypeVar("T")
 
 ATTENTION_BACKENDS = ("auto", "hopper", "triton", "torch")
-SAMPLER_BACKENDS = ("auto", "triton", "torch")
+SAMPLER_BACKENDS = ELEMENTWISE_BACKENDS = ("auto", "triton", "torch")
 LINEAR_BACKENDS = ("auto", "hopper", "triton", "torch")
 
 _SWITCHES = dict.fromkeys(("1", "on", "true", "yes"), True) | dict.fromkeys(("0", "off", "false", "no"), False)
@@ -106,6 +106,7 @@ def _paths(text: str) -> tuple[Path, ...]:
 ATTENTION = Setting("SUREFOOT_ATTENTION", _choice(ATTENTION_BACKENDS), "auto")
 SAMPLER = Setting("SUREFOOT_SAMPLER", _choice(SAMPLER_BACKENDS), "auto")
 LINEAR = Setting("SUREFOOT_LINEAR", _choice(LINEAR_BACKENDS), "auto")
+ELEMENTWISE = Setting("SUREFOOT_ELEMENTWISE", _choice(ELEMENTWISE_BACKENDS), "auto")
 #: A ceiling on each attention workspace. The plan splits less to fit under it.
 WORKSPACE_BYTES: Setting[int | None] = Setting(
     "SUREFOOT_WORKSPACE_BYTES", _size, None, fallback="VLLM_FLASHINFER_WORKSPACE_BUFFER_SIZE"
@@ -129,6 +130,7 @@ ALL: tuple[Setting[Any], ...] = (
     ATTENTION,
     SAMPLER,
     LINEAR,
+    ELEMENTWISE,
     WORKSPACE_BYTES,
     BUNDLE,
     RECORD,

@@ -15,6 +15,7 @@ NAMES = (
     "attention",
     "sampling",
     "linear",
+    "elementwise",
 )
 
 

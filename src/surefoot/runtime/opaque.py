@@ -25,7 +25,10 @@ def opaque(
 
         @functools.wraps(function)
         def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
-            result: Result = (operator if torch.compiler.is_compiling() else function)(*arguments, **options)
+            if not torch.compiler.is_compiling():
+                return function(*arguments, **options)
+            with torch.no_grad():
+                result: Result = operator(*arguments, **options)
             return result
 
         return call

@@ -38,7 +38,7 @@ def append(
     if exact and has_kernels(k_new, k_stored.dtype) and is_aligned(k_stored) and is_aligned(v_stored):
         _with_kernel(aligned(k_new), aligned(v_new), slots.contiguous(), k, v)
     else:
-        _with_torch(k_new, v_new, slots, k, v)
+        append_with_torch(k_new, v_new, slots, k, v)
 
 
 def _with_kernel(k_new: Tensor, v_new: Tensor, slots: Tensor, k: Scaled, v: Scaled) -> None:
@@ -57,7 +57,7 @@ def _with_kernel(k_new: Tensor, v_new: Tensor, slots: Tensor, k: Scaled, v: Scal
 
 
 @torch.inference_mode()  # outside it, PyTorch refuses to write to a cache that was made in it
-def _with_torch(k_new: Tensor, v_new: Tensor, slots: Tensor, k: Scaled, v: Scaled) -> None:
+def append_with_torch(k_new: Tensor, v_new: Tensor, slots: Tensor, k: Scaled, v: Scaled) -> None:
     pages, page_size, _, _ = k.stored.shape
     slots, tokens = slots.long().sort(stable=True)
     wins = (slots >= 0) & (slots < pages * page_size)

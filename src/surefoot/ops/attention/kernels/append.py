@@ -32,16 +32,16 @@ def append(
     rows = PackedRows(token[:, None], head[None, :], (token < sizes.tokens)[:, None] & (head < sizes.heads)[None, :])
     k_values, v_values = load_rows(k_new, rows, C), load_rows(v_new, rows, C)
 
-    slot = _load_slots(slots, token, sizes)
+    slot = load_slots(slots, token, sizes)
     wins = (slot >= 0) & (slot < slots.capacity) & ~_is_written_later(slots, slot, token, first, sizes)
     valid = rows.valid & wins[:, None]
     page, offset = (slot // slots.page_size)[:, None], (slot % slots.page_size)[:, None]
-    store_vectors(addresses(k, page, offset, rows.head), _quantised(k_values, k, k_scale, C), valid, C)
-    store_vectors(addresses(v, page, offset, rows.head), _quantised(v_values, v, v_scale, C), valid, C)
+    store_vectors(addresses(k, page, offset, rows.head), to_cached(k_values, k, k_scale, C), valid, C)
+    store_vectors(addresses(v, page, offset, rows.head), to_cached(v_values, v, v_scale, C), valid, C)
 
 
 @triton.jit
-def _load_slots(slots: Slots, token: tl.tensor, sizes: Sizes) -> tl.tensor:
+def load_slots(slots: Slots, token: tl.tensor, sizes: Sizes) -> tl.tensor:
     if slots.wide != 0:
         slot = tl.load(slots.base.to(tl.pointer_type(tl.int64)) + token, mask=token < sizes.tokens, other=-1)
     else:
@@ -55,13 +55,13 @@ def _is_written_later(slots: Slots, slot: tl.tensor, token: tl.tensor, first: tl
     clashes = tl.zeros([slot.shape[0], _SCAN], tl.int32)
     for start in range(first, sizes.tokens, _SCAN):
         other = start + tl.arange(0, _SCAN)
-        same = _load_slots(slots, other, sizes)[None, :] == slot[:, None]
+        same = load_slots(slots, other, sizes)[None, :] == slot[:, None]
         clashes |= (same & (other[None, :] > token[:, None])).to(tl.int32)
     return tl.max(clashes, 1) != 0
 
 
 @triton.jit
-def _quantised(values: tl.tensor, cache: CacheTensor, scale: Scale, C: AppendConstants) -> tl.tensor:
+def to_cached(values: tl.tensor, cache: CacheTensor, scale: Scale, C: AppendConstants) -> tl.tensor:
     """Saturates finite values and infinities alike, and keeps NaN."""
     scaled = tl.div_rn(values.to(tl.float32), scale_of(scale))
     limit = tl.full([], C.LARGEST, tl.float32)

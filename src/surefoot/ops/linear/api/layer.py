@@ -121,8 +121,7 @@ class Linear:
                 raise InputError("out overlaps x, which is still being read when the first results are written.")
         if is_compiling:
             weight, bias, input_scale, workspace = self._layer
-            with torch.no_grad():
-                engine.linear(self._engine.key, x, out, *weight, bias, input_scale, workspace)
+            engine.linear(self._engine.key, x, out, *weight, bias, input_scale, workspace)
         else:
             self._multiply(x, out)
         return out
