@@ -128,7 +128,6 @@ def test_a_rival_that_refuses_or_raises_ends_nothing_and_keeps_no_tensors_alive(
 
     rivals = {"refuses": raising(CannotServe), "raises": raising(RuntimeError), "pytorch": CONTENDERS["pytorch"]}
     suite = Suite([], Cases("cpu", layers=2), CONTENDERS | rivals, on_cpu=True)
-    runner.run(Entry(workload(), suite), ["pytorch"], 1)  # the first imports may leave cycles that hold its frames
     gc.disable()
     try:
         result = runner.run(Entry(workload(), suite), list(rivals), 1)

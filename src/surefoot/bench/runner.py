@@ -131,7 +131,7 @@ def _time_on_gpu(
 def _noting_failure(timings: dict[str, Timing], name: str) -> Iterator[None]:
     try:
         yield
-    except CannotServe as reason:
-        timings[name] = Timing(problem=f"{_CANNOT_SERVE}: {reason}")
     except Exception as failure:  # one library's failure must not cost the others their figures
-        timings[name] = Timing(problem=f"{type(failure).__name__}: {str(failure)[:300]}")
+        kind = _CANNOT_SERVE if isinstance(failure, CannotServe) else type(failure).__name__
+        timings[name] = Timing(problem=f"{kind}: {str(failure)[:300]}")
+        failure.__traceback__ = None  # from Python 3.12 on, a cycle through it would keep the case's tensors

@@ -1,5 +1,7 @@
 """vLLM's CPU worker looks up a few compiled names. With custom operators off it calls only the first."""
 
+import importlib.util
+
 import torch
 from vllm.v1.worker.cpu_worker import CPUWorker as Worker  # noqa: F401
 
@@ -7,3 +9,6 @@ for name in ("init_cpu_memory_env", "silu_and_mul", "gelu_new", "gelu_tanh_and_m
     setattr(torch.ops._C, name, lambda *arguments: None)
 
 torch.cuda.get_device_capability = lambda device=None: (9, 0)  # vLLM's Triton attention asks, whatever the device
+
+if importlib.util.find_spec("vllm.model_executor.kernels.linear.fp8"):  # from 0.36 on
+    import cpu_fp8  # noqa: F401

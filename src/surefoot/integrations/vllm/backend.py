@@ -7,7 +7,7 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, Atte
 
 from surefoot.deploy.servers import VLLM_PAGE_SIZE
 from surefoot.errors import InputError
-from surefoot.integrations.vllm import sampler
+from surefoot.integrations.vllm import WHOLE, sampler
 from surefoot.integrations.vllm.layer import CACHE_DTYPES, SurefootImpl
 from surefoot.integrations.vllm.planners import planners_of
 from surefoot.integrations.vllm.start_up import log_start_up
@@ -57,6 +57,14 @@ class SurefootBackend(AttentionBackend):
     @classmethod
     def supports_batch_invariance(cls) -> bool:
         return True
+
+
+class WholeBackend(SurefootBackend):
+    """The same attention, under the name that also hands us the rest of the decoder."""
+
+    @staticmethod
+    def get_name() -> str:
+        return WHOLE
 
 
 class SurefootBuilder(AttentionMetadataBuilder):

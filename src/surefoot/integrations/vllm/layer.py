@@ -73,7 +73,7 @@ class SurefootImpl(AttentionImpl):
     def do_kv_cache_update(self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
         tokens = slots.shape[0]  # the keys may be padded for a graph
         if tokens and kv_cache.numel():
-            self._view(layer, kv_cache).append(key[:tokens], value[:tokens], slots)
+            self.cache_of(layer, kv_cache).append(key[:tokens], value[:tokens], slots)
 
     def forward(
         self,
@@ -90,10 +90,10 @@ class SurefootImpl(AttentionImpl):
         """vLLM passes the output's scales only to backends that claim to fuse them."""
         if attn_metadata is None:  # it is measuring memory, and has no cache yet
             return output.zero_()
-        attention, cache = self.planner.ready_for(attn_metadata, get_forward_context()), self._view(layer, kv_cache)
+        attention, cache = self.planner.ready_for(attn_metadata, get_forward_context()), self.cache_of(layer, kv_cache)
         return attention(query, cache, out=output, scale=self.scale, sinks=self._sinks, alibi_slopes=self._slopes)
 
-    def _view(self, layer: Any, kv_cache: Tensor) -> KVCache:
+    def cache_of(self, layer: Any, kv_cache: Tensor) -> KVCache:
         """``kv_cache`` is ``[blocks, kv_heads, block_size, 2 * head_dim]``, K then V. fp8 comes as bytes."""
         cache: KVCache | None = self._caches.get(kv_cache)
         if cache is None:

@@ -16,6 +16,7 @@ from vllm import envs
 from vllm.logger import init_logger
 
 from surefoot import settings
+from surefoot.integrations.vllm import wants_whole
 from surefoot.integrations.vllm.planners import planners_of
 from surefoot.integrations.vllm.start_up import log_start_up
 from surefoot.ops.sampling.exports import backend_for, filter_logits, sample
@@ -56,7 +57,7 @@ def install() -> None:
         config = inspect.signature(construct).bind(self, *arguments, **options).arguments.get("vllm_config")
         in_use["sampler"] = "vLLM's"
         wanted, is_alone = settings.VLLM_SAMPLER.get(), config is not None and not planners_of(config)
-        if wanted == "off" or (is_alone and wanted != "always"):
+        if wanted == "off" or (is_alone and wanted != "always" and not wants_whole(config)):
             return
         if reason := unsupported_reason(self, Sampler) if config else "Sampler takes no vllm_config":
             _keep_theirs(reason)

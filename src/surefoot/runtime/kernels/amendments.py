@@ -9,6 +9,16 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 _WITH_COUNT = gl.constexpr(r"// amend (mbarrier.arrive.expect_tx\S+ _, \[\S+\]), \d+; to \1, $1;")
+_WITH_POLICY = gl.constexpr(
+    r"// amend (@\S+ )?(cp.async.bulk.tensor\S+) (.*); to { .reg .b64 policy; mov.b64 policy, {0, $1}; "
+    r"\1\2.L2::cache_hint \3, policy; }"
+)
+
+
+@gluon.jit
+def hint_next_load(policy: gl.tensor) -> None:
+    """Gives the next TMA load a policy for the L2: the high word of what `createpolicy` makes."""
+    emit(_WITH_POLICY, policy)
 
 
 @gluon.jit

@@ -3,7 +3,7 @@
 from typing import NamedTuple, Protocol
 
 from surefoot.ops.linear.backends.workspace import MAX_PARTIALS
-from surefoot.ops.linear.kernels.arguments import MAX_SPLITS, Schedule
+from surefoot.ops.linear.kernels.arguments import EVICT_FIRST, EVICT_NORMAL, MAX_SPLITS, Schedule
 from surefoot.ops.linear.spec import LinearSpec
 from surefoot.runtime.variant import ceil_div, round_up
 
@@ -43,8 +43,10 @@ class Plan(NamedTuple):
     def schedule(self, spec: LinearSpec, tokens: int) -> Schedule:
         columns = round_up(ceil_div(spec.k, self.splits), self.tile.stage_columns(spec))
         tiles = ceil_div(tokens, self.tile.block_m), ceil_div(spec.n, self.rows * self.tile.cluster)
-        band = _BAND_TOKENS // self.tile.block_m
-        return Schedule(self.rows, self.tile.box_tokens(tokens), *tiles, ceil_div(spec.k, columns), columns, band)
+        # A weight that is read only once would push the activations, the cache and the kernels' code out of the L2.
+        band, policy = _BAND_TOKENS // self.tile.block_m, EVICT_FIRST if tiles[0] == 1 else EVICT_NORMAL
+        splits = ceil_div(spec.k, columns)
+        return Schedule(self.rows, self.tile.box_tokens(tokens), *tiles, splits, columns, band, policy)
 
     def describe(self) -> str:
         split = f", k split {self.splits} ways" if self.splits > 1 else ""

@@ -51,7 +51,7 @@ def gemm_parameters(spec: LinearSpec, gpu: Gpu) -> Parameters:
         quantized=quantized_parameter(gpu),
         sizes=Sizes(I32, I32, Type("i32", K_MULTIPLE)),
         out=Output(pointer(spec.dtype), I64, pointer(torch.float32, 16)),
-        schedule=Schedule(I32, Type("i32", BOX_MULTIPLE), I32, I32, I32, Type("i32", K_MULTIPLE), I32),
+        schedule=Schedule(I32, Type("i32", BOX_MULTIPLE), I32, I32, I32, Type("i32", K_MULTIPLE), I32, I32),
         weight=_aligned_matrix(stored_dtype(spec.weight_dtype, gpu)),
         block_scales=BlockScales(_FLOATS, I64, I64),
         channels=Channels(_FLOATS, I64, pointer(spec.dtype), _FLOATS, I64),

@@ -8,6 +8,8 @@ E4M3_MAX = 448.0
 #: A smaller maximum counts as this, so that a group of zeros has a scale, and that scale a reciprocal.
 LEAST_AMAX = 2.0**-117
 MAX_SPLITS = 16
+#: The high words of two of the L2's policies.
+EVICT_NORMAL, EVICT_FIRST = 0x1000_0000, 0x12F0_0000
 #: `Schedule.box_tokens` is a multiple of it, so that a box's scales are aligned to 16 bytes.
 BOX_MULTIPLE = 4
 #: Columns that a program of `quantize` may round, and that one of `combine` adds up.
@@ -66,6 +68,7 @@ class Schedule(NamedTuple):
     splits: Any
     split_columns: Any
     band: Any  # token tiles that pass over the weight together
+    weight_policy: Any  # for the L2
 
 
 class GemmConstants(NamedTuple):

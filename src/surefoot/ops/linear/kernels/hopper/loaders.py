@@ -9,7 +9,7 @@ from surefoot.ops.linear.kernels.hopper.arguments import HopperConstants
 from surefoot.ops.linear.kernels.hopper.stages import Stages, stage_scales, step_index
 from surefoot.ops.linear.kernels.quantize import GROUP, scales_by_group
 from surefoot.ops.linear.kernels.schedule import item_count, work_of
-from surefoot.runtime.kernels.amendments import expect_bytes
+from surefoot.runtime.kernels.amendments import expect_bytes, hint_next_load
 from surefoot.runtime.kernels.common import is_given, prefetch
 from surefoot.runtime.kernels.gluon_compat import async_load, barrier, tma_load
 from surefoot.runtime.kernels.multicast import tma_load_to_pair
@@ -48,6 +48,7 @@ def load_weights(
             expect_bytes(full, C.STEPS * _STEP_BYTES * schedule.rows)
             for step in gl.static_range(C.STEPS):
                 target = stages.weights.data.index(step_index(stages, n, step, C))
+                hint_next_load(schedule.weight_policy)
                 tma_load(descriptor, [work.row, first + step * C.BLOCK_K], full, target)
             n += 1
 

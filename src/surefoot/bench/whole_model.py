@@ -1,0 +1,115 @@
+"""A decode step, a prefill and the start under vLLM, beside its defaults: ``python -m surefoot.bench.whole_model``.
+
+The engines share the GPU. They start together, each with empty caches of its own, and then take turns.
+"""
+
+import json
+import re
+import statistics
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import typer
+
+from surefoot.bench.vllm_engine import MODELS, Engine
+
+_PAGE, _CACHE_ITEMSIZE = 16, 2
+_CACHES = "VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "DG_JIT_CACHE_DIR", "SUREFOOT_CACHE_DIR"
+_INIT_ENGINE = re.compile(r"init engine .*? took ([\d.]+) s")
+
+DEFAULT = "default"
+#: Each engine's backend and environment.
+ENGINES: Mapping[str, tuple[str | None, dict[str, str]]] = {
+    DEFAULT: (None, {}),
+    "surefoot": ("SUREFOOT", {}),
+    "surefoot-invariant": ("SUREFOOT", {"VLLM_BATCH_INVARIANT": "1"}),
+    "custom": ("CUSTOM", {}),
+}
+
+
+class Sizes(NamedTuple):
+    requests: tuple[int, ...] = (1, 8, 64)
+    prompt: int = 128
+    short: int = 8  # output tokens. A step's time is the difference between two runs, over their difference in steps
+    long: int = 72
+    prefill: int = 4096
+
+
+def arguments_for(config: Mapping[str, Any], sizes: Sizes) -> dict[str, Any]:
+    """With no more cache than the runs need, so that several engines fit."""
+    longest, most = sizes.prefill + _PAGE, max(sizes.requests)
+    tokens = max(longest, most * (sizes.prompt + sizes.long + _PAGE)) + _PAGE
+    token_bytes = 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"] * _CACHE_ITEMSIZE
+    return {
+        "max_model_len": longest,
+        "max_num_seqs": most,
+        "max_num_batched_tokens": sizes.prefill,
+        "enable_prefix_caching": False,  # or the repeats would skip their prefill
+        "gpu_memory_utilization": 0.05,  # only checked against the free memory
+        "kv_cache_memory_bytes": tokens * token_bytes,
+    }
+
+
+def race(engines: Mapping[str, Engine], sizes: Sizes, repeats: int) -> Iterator[tuple[str, dict[str, float]]]:
+    """Each measure, with every engine's median milliseconds. A short run of each comes first, and is not timed."""
+
+    def step(engine: Engine, requests: int) -> float:
+        long, short = (engine.seconds([(requests, sizes.prompt, tokens)]) for tokens in (sizes.long, sizes.short))
+        return (long - short) / (sizes.long - sizes.short)
+
+    def prefill(engine: Engine) -> float:
+        return engine.seconds([(1, sizes.prefill, 1)])
+
+    for engine in engines.values():
+        prefill(engine)
+        for requests in sizes.requests:
+            engine.seconds([(requests, sizes.prompt, sizes.short)])
+    measures: dict[str, Callable[[Engine], float]]
+    measures = {f"step of {count}": partial(step, requests=count) for count in sizes.requests}
+    for label, measure in (measures | {f"prefill of {sizes.prefill}": prefill}).items():
+        turns = zip(*([measure(engine) for engine in engines.values()] for _ in range(repeats)), strict=True)
+        yield label, {name: 1e3 * statistics.median(times) for name, times in zip(engines, turns, strict=True)}
+
+
+def init_engine_ms(log: Path) -> float:
+    """As vLLM reports it: from the loaded weights to a warm engine with its CUDA graphs."""
+    return 1e3 * float(_INIT_ENGINE.findall(log.read_text(encoding="utf-8", errors="replace"))[0])
+
+
+def main(
+    model: Annotated[str, typer.Argument(help=f"One of {', '.join(MODELS)}.")],
+    logs: Annotated[
+        Path, typer.Option(help="The folder for the engines' logs.", exists=True, file_okay=False)
+    ] = Path(),
+    engine: Annotated[list[str] | None, typer.Option(help=f"Of {', '.join(ENGINES)}. Default: the first two.")] = None,
+    repeats: Annotated[int, typer.Option(min=1, max=100)] = 3,
+) -> None:
+    """Prints a line of JSON for each measure, with each engine's milliseconds and its speed-up over vLLM's defaults."""
+    names, sizes = list(dict.fromkeys(engine or list(ENGINES)[:2])), Sizes()
+    if model not in MODELS or set(names) - set(ENGINES):
+        raise typer.BadParameter(f"the models are {', '.join(MODELS)}, and the engines {', '.join(ENGINES)}.")
+    with ExitStack() as stack:
+        folder, engines = Path(stack.enter_context(tempfile.TemporaryDirectory())), {}
+        (folder / "config.json").write_text(json.dumps(MODELS[model]), encoding="utf-8")
+        log_of = {name: logs / f"{model}-{name}.log" for name in names}
+        for name in names:
+            backend, environment = ENGINES[name]
+            environment = environment | {cache: str(folder / name / cache) for cache in _CACHES}
+            started = Engine(folder, backend, arguments_for(MODELS[model], sizes), environment, log_of[name])
+            engines[name] = stack.enter_context(closing(started))
+        for label, times in race(engines, sizes, repeats):
+            _print(model, label, times)
+        _print(model, "init engine", {name: init_engine_ms(log) for name, log in log_of.items()})
+
+
+def _print(model: str, measure: str, times: Mapping[str, float]) -> None:
+    speed_ups = {name: times[DEFAULT] / ms for name, ms in times.items() if DEFAULT in times and name != DEFAULT}
+    print(json.dumps({"model": model, "measure": measure, "ms": times, "speed_up": speed_ups}), flush=True)
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,21 @@
+"""Where the flag changes one of vLLM's defaults, while its config is being made."""
+
+from typing import Any
+
+import torch
+from vllm.config.vllm import OptimizationLevel
+
+from surefoot.deploy.servers import UNCOMPILED_FAMILIES
+
+
+def needs_no_compiling(vllm_config: Any) -> bool:
+    """Then vLLM captures its CUDA graphs from the eager model. Whatever the user says of compiling stands."""
+    model, compilation = vllm_config.model_config, vllm_config.compilation_config
+    is_default = compilation.mode is None and vllm_config.optimization_level == OptimizationLevel.O2
+    return (
+        bool(is_default or compilation.use_breakable_cudagraph)  # vLLM asks again for each copy of a config
+        and model is not None
+        and model.hf_config.model_type in UNCOMPILED_FAMILIES
+        and model.dtype != torch.float32
+        and vllm_config.lora_config is None
+    )

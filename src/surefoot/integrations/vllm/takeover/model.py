@@ -1,0 +1,73 @@
+"""Walks a model that vLLM has just built: first module by module, then across the modules of the blocks it knows."""
+
+from typing import Any
+
+from torch import nn
+from vllm.config import CompilationMode
+from vllm.model_executor.custom_op import CustomOp
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+
+from surefoot.integrations.vllm.layer import SurefootImpl
+from surefoot.integrations.vllm.takeover import blocks, linear, recognition, small
+from surefoot.integrations.vllm.takeover.report import Report
+
+
+def take_over(model: nn.Module, vllm_config: Any) -> Report:
+    report, is_compiled = Report(), vllm_config.compilation_config.mode != CompilationMode.NONE
+    for name, module in model.named_modules(remove_duplicate=False):  # layers may share an activation
+        if isinstance(module, (LinearBase, VocabParallelEmbedding)):
+            _take_linear(name, module, vllm_config, report)
+        elif isinstance(module, AttentionLayerBase):
+            if isinstance(getattr(module, "impl", None), SurefootImpl):
+                report.served["attention layers"] += 1
+            else:
+                report.leave(name, f"it has no kernel for this {type(module).__name__}", may_use_flashinfer=True)
+        elif hasattr(module, "moe_config") and hasattr(module, "quant_method"):
+            report.leave(name, "it has no kernels for experts", may_use_flashinfer=True)
+        elif isinstance(module, CustomOp) and (kind := small.kind_of(module)):
+            _take_small(name, module, kind, is_compiled, report)
+    if not is_compiled:
+        _fuse(model, report, hands_over=vllm_config.lora_config is None)  # LoRA's products read the unrounded x
+    return report
+
+
+def _take_linear(name: str, layer: Any, vllm_config: Any, report: Report) -> None:
+    """An embedding is multiplied only where it is the LM head too."""
+    reason = linear.take_over(layer, vllm_config)
+    if not isinstance(layer, (LinearBase, ParallelLMHead)):
+        return
+    if reason:
+        report.leave(name, reason, may_use_flashinfer=True)
+    else:
+        report.served[f"{'fp8 ' * linear.is_fp8(layer)}linear layers"] += 1
+
+
+def _take_small(name: str, module: Any, kind: str, is_compiled: bool, report: Report) -> None:
+    if reason := "torch.compile fuses it with its neighbours" if is_compiled else small.take_over(module):
+        report.leave(name, reason)
+    else:
+        report.served[kind] += 1
+
+
+def _fuse(model: nn.Module, report: Report, hands_over: bool) -> None:
+    """Children come before their parents."""
+    for name, module in reversed(list(model.named_modules())):
+        if recognition.has_attention(module):
+            if block := recognition.attention_block(module):
+                module.forward = block
+                report.fused["RoPE with the heads' norms and the cache write"] += 1
+            else:
+                report.leave(f"{name}'s RoPE", "its steps are not those that the fused kernel takes")
+        elif activation := recognition.activation_of_gated_mlp(module):
+            module.forward = blocks.GatedMlp(module, activation, hands_over)
+            report.fused += {"activations with the rounding to fp8": hands_over and linear.rounds(module.down_proj)}
+        elif any(isinstance(child.forward, blocks.Block) for child in module.children()):
+            for norm, reader in recognition.norms_that_only_feed_a_block(module) if hands_over else ():
+                if linear.rounds(reader.first):
+                    small.ours(norm).feeds = reader.first
+                    report.fused["norms with the rounding to fp8"] += 1
+            if recognition.is_transformers_layer(module):
+                module.forward = blocks.TransformersLayer(module)
+                report.fused["residual adds with norms"] += 1

@@ -1,0 +1,95 @@
+"""vLLM's norms and gated activations on ours. Each of its custom operators calls one replaceable method."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers import activation, layernorm
+
+from surefoot.integrations.vllm.takeover import linear
+from surefoot.ops.elementwise.exports import GatedActivation, RMSNorm
+
+_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
+
+
+class Norm:
+    def __init__(self, module: Any) -> None:
+        self._module, self._theirs = module, module._forward_method
+        self._norm: RMSNorm | None = None
+        #: The linear layer that alone reads the result, if it wants that in fp8.
+        self.feeds: Any = None
+
+    def bound(self, dtype: torch.dtype) -> RMSNorm:
+        """Built at the first call, and again if the weight has moved."""
+        norm, weight = self._norm, self._module.weight
+        if norm is None or norm.weight.data_ptr() != weight.data_ptr() or norm.dtype != dtype:
+            is_gemma, eps = _computes_as(self._module, layernorm.GemmaRMSNorm), self._module.variance_epsilon
+            norm = self._norm = RMSNorm(weight, eps=eps, zero_centered=is_gemma, dtype=dtype)
+        return norm
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Any:
+        has_other_types = self._module.weight.dtype not in (x.dtype, torch.float32)
+        if has_other_types or (residual is not None and (residual.dtype, residual.shape) != (x.dtype, x.shape)):
+            return self._theirs(x, residual)
+        norm = self.bound(x.dtype)
+        if x.ndim != 2:
+            if residual is None:
+                return norm(_by_heads(x)).view(x.shape)
+            return tuple(each.view(x.shape) for each in norm.with_residual(_by_heads(x), _by_heads(residual)))
+        layer = None if self.feeds is None else linear.linear_of(self.feeds, x.dtype)
+        return norm(x, round_for=layer) if residual is None else norm.with_residual(x, residual, round_for=layer)
+
+
+class Activation:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __call__(self, x: Tensor, feeds: Any = None) -> Any:
+        ours = _activation(self._name, x.dtype, x.device)
+        if x.ndim != 2:
+            return ours(*x.reshape(-1, x.shape[-1]).chunk(2, 1)).unflatten(0, x.shape[:-1])
+        return ours(*x.chunk(2, 1), round_for=None if feeds is None else linear.linear_of(feeds, x.dtype))
+
+
+def kind_of(module: Any) -> str | None:
+    """For the log. None for the operators that are neither."""
+    name = type(module).__name__
+    return "norms" if "Norm" in name else "activations" if type(module).__module__ == activation.__name__ else None
+
+
+def take_over(module: Any) -> str | None:
+    """Returns why it cannot."""
+    if ours(module):
+        return None
+    is_plain = getattr(module, "has_weight", True) and getattr(module, "variance_size_override", None) is None
+    if is_plain and (_computes_as(module, layernorm.RMSNorm) or _computes_as(module, layernorm.GemmaRMSNorm)):
+        module._forward_method = Norm(module)
+    elif _computes_as(module, activation.SiluAndMul):
+        module._forward_method = Activation("silu")
+    elif _computes_as(module, activation.GeluAndMul):
+        module._forward_method = Activation(_GELUS[module.approximate])
+    else:
+        return f"it has no kernel for this {type(module).__name__}"
+    return None
+
+
+def ours(module: Any) -> Any:
+    """The module's `Norm` or `Activation`, or None."""
+    method = getattr(module, "_forward_method", None)
+    return method if isinstance(method, (Norm, Activation)) else None
+
+
+def _computes_as(module: Any, kind: Any) -> bool:
+    """A subclass may have a formula of its own."""
+    methods = "forward_native", "forward_cuda"
+    return isinstance(module, kind) and all(getattr(type(module), name) is getattr(kind, name) for name in methods)
+
+
+def _by_heads(x: Tensor) -> Tensor:
+    return x.reshape(-1, *x.shape[-2:]) if x.ndim > 2 else x[None]
+
+
+@functools.cache
+def _activation(name: str, dtype: torch.dtype, device: torch.device) -> GatedActivation:
+    return GatedActivation(name, dtype=dtype, device=device)

@@ -1,0 +1,90 @@
+"""The hooks in a worker's process. They act only for an engine that has the flag."""
+
+import functools
+import inspect
+from typing import Any
+
+from vllm.config import get_current_vllm_config_or_none
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.platforms import current_platform
+from vllm.v1.sample.ops import topk_topp_sampler
+
+from surefoot import settings
+from surefoot.integrations.vllm import WHOLE, sampler, wants_whole
+from surefoot.integrations.vllm.takeover import model
+from surefoot.integrations.vllm.takeover.report import log_attention_left
+
+
+class _Engine:
+    """The one that this process started last."""
+
+    config: Any = None
+    may_autotune = False  # as vLLM and the user left it
+    has_kernels_to_tune = False  # in any of its models, a drafter's included
+
+
+def install(vllm_config: Any) -> None:
+    _Engine.config, _Engine.has_kernels_to_tune = vllm_config, False
+    _Engine.may_autotune = vllm_config.kernel_config.enable_flashinfer_autotune
+    _hook_once()
+
+
+@functools.cache
+def _hook_once() -> None:
+    sampler.install()
+    _take_over_new_models()
+    _leave_unserved_attention()
+    _skip_the_filters_warm_up()
+
+
+def _take_over_new_models() -> None:
+    create = BaseModelLoader.create_model
+
+    @functools.wraps(create)
+    def create_and_take_over(*arguments: Any, **options: Any) -> Any:
+        built, config = create(*arguments, **options), inspect.signature(create).bind(*arguments, **options)
+        if wants_whole(config.arguments["vllm_config"]):
+            report = model.take_over(built, config.arguments["vllm_config"])
+            report.log(type(built).__name__)
+            _Engine.has_kernels_to_tune |= report.may_use_flashinfer
+        else:
+            _Engine.has_kernels_to_tune = True
+        # The stages of a pipeline hold different layers, and must all enter the autotuner or all stay out.
+        if _Engine.config.parallel_config.pipeline_parallel_size == 1:
+            _Engine.config.kernel_config.enable_flashinfer_autotune = (
+                _Engine.may_autotune and _Engine.has_kernels_to_tune
+            )
+        return built
+
+    BaseModelLoader.create_model = create_and_take_over
+
+
+def _leave_unserved_attention() -> None:
+    """vLLM stops if the backend that was named refuses a layer. With no name it chooses one of its own."""
+    choose = current_platform.get_attn_backend_cls
+
+    def choose_or_leave(selected_backend: Any, *arguments: Any, **options: Any) -> Any:
+        try:
+            return choose(selected_backend, *arguments, **options)
+        except ValueError as refusal:
+            if getattr(selected_backend, "name", None) != WHOLE:
+                raise
+            log_attention_left(str(refusal))
+            return choose(None, *arguments, **options)
+
+    current_platform.get_attn_backend_cls = choose_or_leave
+
+
+def _skip_the_filters_warm_up() -> None:
+    """vLLM compiles its top-k and top-p kernels for 40 s. With our sampler, only drafts and watermarks use them."""
+    warm_up = topk_topp_sampler.register_top_k_top_p_warmups
+
+    def warm_up_if_used() -> None:
+        config = get_current_vllm_config_or_none() or _Engine.config
+        is_ours = (
+            wants_whole(config) and settings.VLLM_SAMPLER.get() != "off" and not config.model_config.use_fp64_gumbel
+        )
+        if not is_ours or config.speculative_config or config.watermark_config:
+            warm_up()
+
+    topk_topp_sampler.register_top_k_top_p_warmups = warm_up_if_used
