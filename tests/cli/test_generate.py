@@ -3,15 +3,16 @@
 import re
 
 import pytest
-import tokenizers
 import torch
 import transformers
 
 import surefoot as sf
 from surefoot.cli import prompts
+from surefoot.integrations.transformers import layers
 from surefoot.integrations.transformers.stepping import Stepper
 from tests.cli.reports import read_report
-from tests.integrations.models import greedy, miniature_pair
+from tests.integrations.models import greedy, miniature_pair, save_with_tokenizer
+from tests.support import HAS_GPU
 
 PYTHIA = ("--model", "EleutherAI/pythia-14m", "--dtype", "fp32", "--max-new-tokens", 6)
 
@@ -163,12 +164,9 @@ def test_a_model_s_stop_strings_end_the_answer(surefoot, tmp_path):
 
 
 def save_miniature(folder, family="llama", **overrides):
-    """Returns the stock model and the command's options. The word "7" is token 7, up to ten past the vocabulary."""
+    """Returns the stock model and the command's options."""
     stock, _ = miniature_pair(family, **overrides)
-    stock.save_pretrained(folder)
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(token): token for token in range(210)}, "0"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    save_with_tokenizer(stock, folder)
     return stock, ("--model", folder, "--dtype", "fp32", "--max-new-tokens", 5)
 
 
@@ -273,3 +271,17 @@ def test_batch_invariance_is_an_option_and_the_closing_line_tells(surefoot, tmp_
         status, out, err = surefoot("generate", "3 4", *options, *flags)
         assert (status, out) == (0, text_of(*greedy(stock, [[3, 4]], 5)) + "\n")
         assert ("(batch-invariant)" in err) == bool(flags)
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "fp32"])
+def test_the_closing_line_names_the_layers_of_a_16_bit_model_on_a_gpu(surefoot, tmp_path, dtype):
+    _, options = save_miniature(tmp_path)
+    status, _, err = surefoot("generate", "3 4", *options, "--dtype", dtype)
+    kinds = ["linear", "norm", "activation"] if HAS_GPU and dtype == "fp16" else []
+    assert (status, re.findall(r"(\w+): \w+", err.splitlines()[-1])) == (0, ["attention", "sampler", *kinds])
+
+
+def test_the_closing_line_names_each_kind_s_backend(surefoot, tmp_path, monkeypatch):
+    _, options = save_miniature(tmp_path)
+    monkeypatch.setattr(layers, "layer_backends", lambda model: {"linear": "hopper", "norm": "triton"})
+    assert re.search(r"sampler: \w+, linear: hopper, norm: triton[,;]", surefoot("generate", "3 4", *options)[2])

@@ -2,6 +2,7 @@
 
 import copy
 
+import tokenizers
 import torch
 import transformers
 
@@ -45,6 +46,14 @@ def miniature_pair(family, auto=transformers.AutoModelForCausalLM, **overrides):
     )
     ours.load_state_dict(stock.state_dict())
     return stock.to(DEVICE).eval(), ours.to(DEVICE).eval()
+
+
+def save_with_tokenizer(model, folder):
+    """The word "7" is token 7, up to ten past the vocabulary."""
+    model.save_pretrained(folder)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(token): token for token in range(210)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
 
 
 def left_padded(prompts):

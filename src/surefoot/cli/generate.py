@@ -34,11 +34,11 @@ def generate(
     dtype: Annotated[str, typer.Option(help="float32, float16 or bfloat16; auto is float32 on a CPU.")] = "auto",
     graphs: Annotated[bool, typer.Option(help="Decode by replaying a CUDA graph, on a GPU.")] = True,
     batch_invariant: Annotated[
-        bool, typer.Option("--batch-invariant", help="Batch-invariant attention. The matrix products are not.")
+        bool, typer.Option("--batch-invariant", help="Batch-invariant attention and, on a GPU, linear layers.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help='One line per prompt, with "text" and "token_ids".')] = False,
 ) -> None:
-    """Generate text through Surefoot's attention and sampler. Sampling options default to the model's own."""
+    """Generate text through Surefoot's kernels. Sampling options default to the model's own."""
     asked = gather_prompts(prompt or [], prompts)
     asked_dtype = parse_dtype("--dtype", dtype)
     if importlib.util.find_spec("transformers") is None:
@@ -50,6 +50,7 @@ def generate(
     from surefoot.integrations.transformers import generation, loading
     from surefoot.integrations.transformers.answering import answer_in_order
     from surefoot.integrations.transformers.capacity import Capacity
+    from surefoot.integrations.transformers.layers import layer_backends
 
     transformers.logging.set_verbosity(logging.CRITICAL)  # its errors quote the config raw, and are raised as well
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -83,7 +84,8 @@ def generate(
                 f"{capacity.context:,}, so its answer ends there."
             )
     if unanswered < len(asked):
-        log(_closing_line(runs, torch.cuda.get_device_name() if device.type == "cuda" else "the CPU"))
+        place = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU"
+        log(_closing_line(runs, layer_backends(network), place))
     if unanswered:
         raise typer.Exit(1)
 
@@ -129,10 +131,11 @@ def _decode(tokenizer: Any, token_ids: list[int]) -> str:
     return str(tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
 
-def _closing_line(runs: "list[Generation]", place: str) -> str:
+def _closing_line(runs: "list[Generation]", layers: dict[str, str], place: str) -> str:
     tokens = sum(len(token_ids) for run in runs for token_ids in run.token_ids)
+    others = "".join(f", {kind}: {backend}" for kind, backend in layers.items())
     graphs = ", CUDA graphs" if any(run.graphed for run in runs) else ""
     return (
-        f"[attention: {runs[0].attention_backend}, sampler: {runs[0].sampler_backend}{graphs}; "
+        f"[attention: {runs[0].attention_backend}, sampler: {runs[0].sampler_backend}{others}{graphs}; "
         f"{tokens} tokens at {tokens / sum(run.seconds for run in runs):.1f} tokens/s on {place}]"
     )

@@ -1,4 +1,4 @@
-"""Loads a language model that attends through Surefoot, and its tokenizer. No code from the model's folder is run."""
+"""Loads a language model that runs on Surefoot, and its tokenizer. No code from the model's folder is run."""
 
 import codecs
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from surefoot.deploy.config_file import MAX_BYTES, first_line, local_path, not_loaded
 from surefoot.errors import InputError, SurefootError
 from surefoot.integrations.transformers import NAME, register
+from surefoot.integrations.transformers.layers import swap_layers
 from surefoot.integrations.transformers.memory import is_out_of_memory
 from surefoot.runtime import files
 
@@ -28,6 +29,18 @@ def load(
 ) -> LanguageModel:
     """``name`` is a Hugging Face id, a folder or its config.json. By default a GPU keeps the model's dtype."""
     register(batch_invariant=batch_invariant)
+    try:
+        loaded = _read(name, device, dtype)
+        if device.type == "cuda":
+            swap_layers(loaded.model, batch_invariant=batch_invariant)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise SurefootError(f"Memory ran out while loading {name!r}. Use a smaller model or dtype.") from error
+        raise
+    return loaded
+
+
+def _read(name: str, device: torch.device, dtype: torch.dtype | None) -> LanguageModel:
     path = local_path(name)
     source = name if path is None else str(path.parent if path.is_file() else path)
     try:
@@ -47,7 +60,7 @@ def load(
         return LanguageModel(model.to(device).eval(), tokenizer)
     except Exception as error:  # Transformers, the hub and the weight readers share no error type
         if is_out_of_memory(error):
-            raise SurefootError(f"Memory ran out while loading {name!r}. Use a smaller model or dtype.") from error
+            raise
         if isinstance(error, KeyError) and error.args == (NAME,):
             raise not_served(name) from None
         raise not_loaded(name, first_line(error) + "".join(_marked_files(Path(source)))) from error
