@@ -275,8 +275,8 @@ def test_batch_invariance_is_an_option_and_the_closing_line_tells(surefoot, tmp_
 
 @pytest.mark.parametrize("dtype", ["fp16", "fp32"])
 def test_the_closing_line_names_the_layers_of_a_16_bit_model_on_a_gpu(surefoot, tmp_path, dtype):
-    _, options = save_miniature(tmp_path)
-    status, _, err = surefoot("generate", "3 4", *options, "--dtype", dtype)
+    save_miniature(tmp_path)
+    status, _, err = surefoot("generate", "3 4", "--model", tmp_path, "--dtype", dtype, "--max-new-tokens", 5)
     kinds = ["linear", "norm", "activation"] if HAS_GPU and dtype == "fp16" else []
     assert (status, re.findall(r"(\w+): \w+", err.splitlines()[-1])) == (0, ["attention", "sampler", *kinds])
 
