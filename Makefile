@@ -71,10 +71,11 @@ endef
 
 # vLLM wants an older Transformers, so it cannot go in .venv.
 .venv-vllm/installed: VLLM := 0.36.0
+.venv-vllm/installed: FORMATS := --requirement tests/vllm/formats.txt
 $(VLLM_OLDEST)/installed: VLLM := 0.35.0
-.venv-vllm/installed $(VLLM_OLDEST)/installed: .venv/installed tests/vllm/requirements.txt
+.venv-vllm/installed $(VLLM_OLDEST)/installed: .venv/installed tests/vllm/requirements.txt tests/vllm/formats.txt
 	$(overlay)
-	$(INSTALL) --requirement tests/vllm/requirements.txt
+	$(INSTALL) --requirement tests/vllm/requirements.txt $(FORMATS)
 	$(INSTALL) --no-deps vllm==$(VLLM) xgrammar==0.2.9 compressed-tensors==0.20.1
 	touch $@
 

@@ -46,7 +46,10 @@ def environment(**changes):
 
 
 def start(model, rounds, env=None, **arguments):
-    """Each round is a list of (prompt's token ids, SamplingParams' arguments)."""
+    """Each round is a list of (prompt's token ids, SamplingParams' arguments), or else a call on the engine.
+
+    That is a dict of a method's name and its arguments. Under "lora" it names the adapter for the later rounds.
+    """
     job = json.dumps({"arguments": {"model": str(model)} | ARGUMENTS | arguments, "rounds": rounds})
     env = environment(**{"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | (env or {}))
     command = [sys.executable, "-P", __file__]
@@ -67,7 +70,17 @@ def run(model, rounds, env=None, **arguments):
 def _report(request):
     (completion,) = request.outputs
     steps = [{token: entry.logprob for token, entry in step.items()} for step in completion.logprobs or []]
-    return {"tokens": list(completion.token_ids), "logprobs": steps, "cached": request.num_cached_tokens}
+    prompt = [
+        step[token].logprob
+        for token, step in zip(request.prompt_token_ids, request.prompt_logprobs or [], strict=False)
+        if step
+    ]
+    return {
+        "tokens": list(completion.token_ids),
+        "logprobs": steps,
+        "prompt": prompt,
+        "cached": request.num_cached_tokens,
+    }
 
 
 def _kinds_of_layer(worker):
@@ -77,15 +90,24 @@ def _kinds_of_layer(worker):
 
 if __name__ == "__main__":
     import vllm
+    from vllm.lora.request import LoRARequest
 
     job = json.load(sys.stdin)
     engine, results = vllm.LLM(skip_tokenizer_init=True, **job["arguments"]), []
+    adapter = None
     for requests in job["rounds"]:
+        if isinstance(requests, dict):
+            ((method, arguments),) = requests.items()
+            if method == "lora":
+                adapter = LoRARequest("adapter", 1, arguments)
+            else:
+                getattr(engine, method)(**arguments)
+            continue
         prompts = [{"prompt_token_ids": prompt} for prompt, _ in requests]
         for _, options in requests:  # JSON's keys are strings
             options["logit_bias"] = {int(token): bias for token, bias in options.get("logit_bias", {}).items()} or None
         options = [vllm.SamplingParams(detokenize=False, ignore_eos=True, **options) for _, options in requests]
-        results.append([_report(request) for request in engine.generate(prompts, options, use_tqdm=False)])
+        results.append(list(map(_report, engine.generate(prompts, options, use_tqdm=False, lora_request=adapter))))
     if "speculative_config" in job["arguments"]:
         counts = {metric.name: getattr(metric, "value", None) for metric in engine.get_metrics()}
         print("DRAFTS", *(counts[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("draft", "accepted")))
