@@ -9,9 +9,11 @@ from torch import Tensor
 from surefoot import checks
 from surefoot.devices import gpu_of
 from surefoot.errors import InputError
+from surefoot.ops.attention.api import value_checks
 from surefoot.ops.attention.backends.tensors import Scaled
 from surefoot.ops.elementwise.backends import BACKENDS
 from surefoot.ops.elementwise.backends.base import CacheWrite, ElementwiseBackend, Gains, Rotation
+from surefoot.ops.elementwise.backends.variants import why_no_kernel
 from surefoot.ops.elementwise.spec import ElementwiseSpec
 from surefoot.ops.linear.api.layer import Linear, Rounded
 from surefoot.ops.recording import record
@@ -62,7 +64,8 @@ class Elementwise:
 
 @functools.cache
 def engine_for(name: str, spec: ElementwiseSpec, device: torch.device) -> str:
-    record(spec)
+    if not why_no_kernel(spec):  # no bundle can be built from a record that has such a spec
+        record(spec)
     key = repr((spec, str(device), name))
     ENGINES[key] = BACKENDS[name](spec, device)
     return key
@@ -114,6 +117,8 @@ def rope(
 ) -> None:
     write = None
     if v is not None and slots is not None and k_stored is not None and v_stored is not None and k_stored.numel():
+        if value_checks.are_due(slots.device):
+            value_checks.check_slots(slots, k_stored.shape[0] * k_stored.shape[1])
         caches = Scaled(k_stored, k_scale, k_scale_tensor), Scaled(v_stored, v_scale, v_scale_tensor)
         write = CacheWrite(v, slots, *caches)
     if q.numel() or k.numel():

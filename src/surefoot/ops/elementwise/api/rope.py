@@ -62,6 +62,8 @@ class Rope(engine.Elementwise):
         """
         self._check("q", q, ("tokens", "heads", self._spec.width))
         self._check("k", k, (q.shape[0], "kv_heads", self._spec.width))
+        if q is k or 0 in q.stride() or 0 in k.stride():
+            _refuse_overlap(q, k)
         self._check_angles(cos, sin, positions, q.shape[0])
         if cache is not None or v is not None or slots is not None:
             self._check_write(k, v, cache, slots)
@@ -93,6 +95,15 @@ class Rope(engine.Elementwise):
         checks.tensor("slots", slots, ("tokens",), (torch.int64, torch.int32), self.device)
         if slots.shape[0] > k.shape[0]:
             raise InputError(f"slots has {len(slots)} entries, and there are {len(k)} tokens.")
+
+
+def _refuse_overlap(q: Tensor, k: Tensor) -> None:
+    """Returns if the axes with a stride of 0 repeat nothing."""
+    if q is k and q.numel():
+        raise InputError("q and k are the same tensor, and each is rotated in place. Give a copy as one of them.")
+    for name, x in (("q", q), ("k", k)):
+        if x.numel() and any(size > 1 and not stride for size, stride in zip(x.shape, x.stride(), strict=True)):
+            raise InputError(f"{name} has strides {list(x.stride())}, and is rotated in place. Use .contiguous().")
 
 
 def _gains_of(name: str, norm: RMSNorm | None, spec: ElementwiseSpec, device: torch.device) -> Gains:

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from surefoot.devices import Gpu, gpu_of
+from surefoot.ops.attention.api.append import append
 from surefoot.ops.elementwise.backends.base import CacheWrite, ElementwiseBackend, Gains, Rotation
 from surefoot.ops.elementwise.backends.torch_backend import TorchBackend
-from surefoot.ops.elementwise.backends.variants import VECTOR, variant_of, widest
+from surefoot.ops.elementwise.backends.variants import VECTOR, variant_of, why_no_kernel
 from surefoot.ops.elementwise.spec import NORM, ElementwiseSpec
 from surefoot.ops.linear.backends.base import Room
 from surefoot.runtime.backends import Fit
@@ -27,8 +28,8 @@ class TritonBackend(ElementwiseBackend):
 
     @classmethod
     def fit(cls, spec: ElementwiseSpec, gpu: Gpu) -> Fit:
-        if spec.width % VECTOR or spec.width > widest(spec):
-            return Fit(f"the width is {spec.width}, and the kernel takes multiples of {VECTOR} up to {widest(spec):,}")
+        if reason := why_no_kernel(spec):
+            return Fit(reason)
         if spec.kv_dtype == torch.float8_e5m2 and not gpu.is_real:
             return Fit("Triton's interpreter rounds to float8_e5m2 wrongly")
         return triton_fit(gpu, spec.dtype)
@@ -79,7 +80,10 @@ class TritonBackend(ElementwiseBackend):
             norms = *self._norm_weight(gains[0]), *self._norm_weight(gains[1])
             values = *inputs, *counts, *norms, *_angles(by), *(_cache(write) if write else _NO_CACHE)
         except _Misaligned:
-            return self._twin.rope(q, k, gains, by, write)
+            self._twin.rope(q, k, gains, by, None)
+            if write:  # the twin's own write waits for the GPU, which no CUDA graph allows
+                append(k[: len(write.slots)], write.v[: len(write.slots)], write.slots, *write.k_cache, *write.v_cache)
+            return
         self._launch(((tokens, ceil_div(q_heads, heads) + ceil_div(kv_heads, heads) * (2 if write else 1)),), values)
 
     def _norm_weight(self, gains: Gains) -> tuple[int, int, float, float]:

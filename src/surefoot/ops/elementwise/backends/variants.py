@@ -22,8 +22,12 @@ _MOST_WARPS = 16
 _SHAPE = args.Shape(I32, I32, Type("i32", VECTOR))
 
 
-def widest(spec: ElementwiseSpec) -> int:
-    return (NORM_WIDTHS if spec.operation == NORM else HEAD_DIMS)[-1]
+def why_no_kernel(spec: ElementwiseSpec) -> str | None:
+    """On any GPU."""
+    widest = (NORM_WIDTHS if spec.operation == NORM else HEAD_DIMS)[-1]
+    if spec.width % VECTOR or spec.width > widest:
+        return f"the width is {spec.width}, and the kernel takes multiples of {VECTOR} up to {widest:,}"
+    return None
 
 
 def variant_of(spec: ElementwiseSpec, gpu: Gpu) -> Variant:
