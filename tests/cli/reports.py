@@ -4,10 +4,12 @@ import json
 
 SPEC = "q_heads kv_heads head_dim page_size dtype kv_dtype causal window softcap sinks alibi batch_invariant"
 LINEAR = "n k dtype weight_dtype block_scales fp8_inputs batch_invariant"
+ELEMENTWISE = "operation dtype width kv_dtype"
 STALE = "table gpu subject shape"
 BUNDLE = {
     "deployments": "family specs vocab target all operators",
-    "deployments.operators": "attention sampling linear",
+    "deployments.operators": "attention sampling linear elementwise",
+    "deployments.operators.elementwise": ELEMENTWISE,
     "deployments.operators.linear": LINEAR,
     "deployments.operators.attention": SPEC,
     "deployments.operators.sampling": "vocab dtype",
@@ -35,7 +37,9 @@ KEYS = {
         **BUNDLE,
     },
     "doctor": {
-        "": "ok host settings coverage operations stats problems notes stale_tuning verdict model",
+        "": "ok host settings coverage operations stats problems notes stale_tuning verdict model vllm_start_up",
+        "vllm_start_up": "torch_compile sources command",
+        "vllm_start_up.sources": "name explanation environment flags",
         "model": "reason dtype dtype_source kv_dtype kv_dtype_source vllm_flags",
         "stale_tuning": STALE,
         "host": "gpu driver surefoot python torch triton transformers vllm",

@@ -12,6 +12,7 @@ from surefoot.cli import options as cli_options
 from surefoot.deploy import doctor
 from surefoot.devices import GPUS
 from surefoot.ops.attention.api.server import PagedAttention
+from surefoot.ops.elementwise.exports import GatedActivation, RMSNorm
 from surefoot.ops.linear.api.layer import Linear
 from surefoot.ops.sampling import self_test
 from surefoot.ops.sampling.api.server import Sampler
@@ -32,7 +33,7 @@ def test_it_shows_each_setting_s_source_and_each_operation_s_backend(surefoot, m
     assert all(setting.name in out for setting in settings.ALL)
     assert "67108864 (from VLLM_FLASHINFER_WORKSPACE_BUFFER_SIZE)" in out
     assert "not triton: SUREFOOT_SAMPLER=torch was asked for" in out
-    assert (out.count("self-test: passed"), torch.__version__ in out) == (3, True)
+    assert (out.count("self-test: passed"), torch.__version__ in out) == (6, True)
 
 
 @pytest.mark.parametrize(
@@ -44,12 +45,12 @@ def test_it_shows_each_setting_s_source_and_each_operation_s_backend(surefoot, m
     ids=["sinks", "softcap"],
 )
 def test_each_backend_passes_on_each_kind_of_layer(surefoot, tmp_path, monkeypatch, backend, config, options):
-    for name in ("SUREFOOT_ATTENTION", "SUREFOOT_SAMPLER", "SUREFOOT_LINEAR"):
+    for name in ("SUREFOOT_ATTENTION", "SUREFOOT_SAMPLER", "SUREFOOT_LINEAR", "SUREFOOT_ELEMENTWISE"):
         monkeypatch.setenv(name, backend)
     status, out, _ = surefoot("doctor", save(tmp_path, config | SMALL), *options, "--json")
     report = read_report("doctor", out)
     assert (status, report["ok"]) == (0, True)
-    assert [operation["backend"] for operation in report["operations"]] == [backend] * 4
+    assert [operation["backend"] for operation in report["operations"]] == [backend] * 7
 
 
 @pytest.mark.parametrize(
@@ -59,6 +60,8 @@ def test_each_backend_passes_on_each_kind_of_layer(surefoot, tmp_path, monkeypat
         (PagedAttention, "__call__", lambda out: out.index_fill(0, out.new_ones(1).long(), torch.nan), "is nan"),
         (Sampler, "__call__", lambda tokens: tokens + 1, "a greedy draw, a top-k draw"),
         (Linear, "__call__", lambda out: out * 1.01, "linear, float16 weights: the relative error at 1 tokens"),
+        (GatedActivation, "__call__", lambda out: out * 1.002, "float16 activations: the relative error of silu"),
+        (RMSNorm, "with_residual", lambda pair: (pair[0] * 1.002, pair[1]), "the relative error of rms_norm of 256"),
         (self_test, "logprobs", lambda result: result._replace(top_logprobs=result.top_logprobs + 0.01), "logprobs"),
     ],
 )
@@ -103,7 +106,7 @@ def test_settings_are_held_against_the_target(surefoot, tmp_path, monkeypatch, t
     status, out, err = surefoot("doctor", save(tmp_path, QWEN3_32B | SMALL | {"head_dim": 64}), "--target", target)
     assert (status, f"settings suit {target}" in out) == ((1, False) if message else (0, True))
     assert message in err
-    assert (out.count("self-test: passed"), os.environ[name]) == (3, value)
+    assert (out.count("self-test: passed"), os.environ[name]) == (6, value)
 
 
 def test_the_least_ceiling_for_a_small_server_passes_though_the_self_test_needs_more(surefoot, tmp_path, monkeypatch):

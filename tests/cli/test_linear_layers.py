@@ -1,4 +1,4 @@
-"""Linear layers in the commands. No integration calls them, so a model is served without them."""
+"""Linear layers in the commands. With --attention-backend CUSTOM a model is served without them."""
 
 import json
 
@@ -55,8 +55,10 @@ def test_a_model_s_bundle_has_their_kernels_and_one_from_before_them_passes_with
     model = save(tmp_path, FP8_MODEL | SMALL)
     bundle.build(offline, [Deployment.of(read_model(model), GPUS["h100"]).required()])
     assert examine(surefoot) == (0, [], [])
-    status, tried, (note,) = examine(surefoot, model)
+    status, tried, (note, small) = examine(surefoot, model)
     assert (status, tried, "linear kernels for qwen3 on h100" in note) == (0, [], True)
+    assert "elementwise kernels for qwen3 on h100" in small
+    assert "--attention-backend SUREFOOT and `surefoot generate` on a GPU need them" in note
 
     assert surefoot("bundle", "build", model, "--target", "h100", "--out", offline)[0] == 0
     status, tried, notes = examine(surefoot, model)
@@ -118,3 +120,5 @@ def test_the_workspace_is_the_largest_layer_s_and_is_not_in_the_total(surefoot, 
     assert report["linear_bytes"] == largest < sum(each["bytes"] for each in report["linear"])
     assert report["bytes"] == report["attention_bytes"] + report["sampler_bytes"]
     assert f"{largest:,}  linear, shared by 257 layers" in surefoot(*command)[1].partition("in all")[2]
+    for server, says in (("vllm", True), ("library", False)):
+        assert ("vLLM counts it as activations" in surefoot(*command, "--server", server)[1]) == says

@@ -6,6 +6,8 @@ import sys
 import torch
 
 import surefoot as sf
+from surefoot.ops.elementwise.self_test import Samples, check_samples
+from surefoot.ops.elementwise.spec import ACTIVATIONS, ElementwiseSpec
 from surefoot.ops.linear.self_test import SampleLayer, check_linear
 from surefoot.ops.linear.spec import LinearSpec
 from surefoot.ops.sampling.self_test import check_sampling
@@ -47,6 +49,15 @@ def random_linear(dice):
     return LinearSpec(**shape, dtype=dtype, batch_invariant=dice.random() < 0.3, **weights)
 
 
+def random_elementwise(dice):
+    dtype, style = dice.choice([torch.bfloat16, torch.float16]), dice.choice(["rope", "interleaved_rope"])
+    return [
+        ElementwiseSpec(operation="rms_norm", dtype=dtype, width=8 * round(2 ** dice.uniform(2, 11))),
+        ElementwiseSpec(operation=dice.choice([*ACTIVATIONS, "add"]), dtype=dtype),
+        ElementwiseSpec(operation=style, dtype=dtype, width=8 * dice.randint(4, 64), kv_dtype=dice.choice([None, *FP8])),
+    ]
+
+
 def serve(dice):
     case = random_attention(
         dice, [(1, dice.randint(1, 3000)), (3, 40), (dice.choice([1, 150]), dice.randint(150, 600))]
@@ -71,6 +82,10 @@ def serve(dice):
     layer = SampleLayer(random_linear(dice), torch.device(DEVICE))
     assert layer.backend != "torch" or not HAS_GPU, layer.explain()
     assert check_linear(layer) is None, layer.spec
+
+    samples = Samples(random_elementwise(dice), torch.device(DEVICE))
+    assert all(each.backend != "torch" for each in samples.operators.values()) or not HAS_GPU
+    assert check_samples(samples) is None
 
 
 if __name__ == "__main__":

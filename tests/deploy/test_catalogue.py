@@ -12,7 +12,7 @@ import surefoot as sf
 from surefoot.deploy.deployment import Deployment
 from surefoot.devices import GPUS
 from surefoot.ops.sampling.spec import SamplingSpec
-from tests.deploy.random_models import random_attention, random_linear, random_sampling, serve
+from tests.deploy.random_models import random_attention, random_elementwise, random_linear, random_sampling, serve
 
 
 @functools.cache
@@ -27,9 +27,8 @@ def needed(target, *specs):
 @pytest.mark.parametrize("target", ["h100", "a100", "b200"])
 @given(dice=st.randoms())
 def test_it_holds_the_kernels_of_any_usual_model(target, dice):
-    assert needed(target, random_attention(dice).spec(), random_sampling(dice), random_linear(dice)) <= catalogue(
-        target
-    )
+    specs = random_attention(dice).spec(), random_sampling(dice), random_linear(dice), *random_elementwise(dice)
+    assert needed(target, *specs) <= catalogue(target)
 
 
 def test_a_random_model_is_served():

@@ -8,6 +8,7 @@ import torch
 
 from surefoot.devices import GPUS
 from surefoot.ops import operators
+from surefoot.ops.elementwise.operator import OPERATOR as ELEMENTWISE
 from surefoot.ops.linear.backends import BACKENDS as LINEAR_BACKENDS
 from surefoot.ops.linear.spec import LinearSpec
 from surefoot.ops.model import AttentionLayer, Model
@@ -66,6 +67,15 @@ def test_a_decode_s_fp8_product_compiles_and_fits(gpu):
     """It has the most code that differs between GPUs. The other linear kernels are left to the slow test."""
     backend = LINEAR_BACKENDS.supporting(W8A8, gpu)[0]
     compiled_shared_bytes(backend.gemm_variant(W8A8, backend.plans(W8A8, gpu, tokens=1)[0].tile, gpu), gpu)
+
+
+@each_target
+def test_a_small_operator_of_each_kind_compiles_and_fits(gpu):
+    """The other sizes and styles are left to the slow test."""
+    variants = chosen_variants(ELEMENTWISE, POPULAR["fp8 cache"], gpu)
+    assert {variant.function for variant in variants} == {"rms_norm", "combine_pairs", "rope"}
+    for variant in variants:
+        compiled_shared_bytes(variant, gpu)
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from surefoot.deploy.doctor import Report
     from surefoot.deploy.servers import Server
     from surefoot.deploy.verdict import Verdict
+    from surefoot.deploy.vllm_start_up import StartUp
 
 
 def doctor(
@@ -39,14 +40,15 @@ def doctor(
     from surefoot.deploy import verdict as verdicts
     from surefoot.deploy.doctor import examine
     from surefoot.deploy.errors import CannotTellError, NotServedError
-    from surefoot.deploy.servers import limits_under
+    from surefoot.deploy.servers import Server, limits_under
+    from surefoot.deploy.vllm_start_up import start_up_of
     from surefoot.ops.limits import Limits
     from surefoot.runtime.finder import why_no_compiler
 
     gpu = None if target is None else options.parse_target(target)
     limits = Limits(max_requests=max_requests, max_tokens=max_tokens, max_context=max_context)
     servers = _likely_servers(page_size, gpu is None) if server is None else [options.parse_server(server)]
-    served, verdict = None, None
+    served, verdict, start_up = None, None, None
     if model is None:
         options.refuse_without_model(tp, dtype, kv_dtype, page_size, batch_invariant)
         if server is not None:
@@ -59,6 +61,8 @@ def doctor(
             verdict, limits = verdicts.served(served), limits_under(servers[0], served, limits)
         except (NotServedError, CannotTellError) as error:
             verdict = verdicts.refused(error)
+        if served and servers[0] is Server.VLLM:
+            start_up = start_up_of(model, served, tp, gpu or options.local_gpu())
     report = examine(served, limits, gpu)
     if verdict and verdict.verdict == "not served":
         report.problems.append(verdict.reason)
@@ -67,9 +71,10 @@ def doctor(
     if as_json:
         stale = [each._asdict() for each in report.stale_tuning]
         judged = {"verdict": verdict and verdict.verdict, "model": verdict and _facts(verdict)}
-        write_json({"ok": not report.problems, **asdict(report), "stale_tuning": stale, **judged})
+        under_vllm = {"vllm_start_up": start_up and asdict(start_up)}
+        write_json({"ok": not report.problems, **asdict(report), "stale_tuning": stale, **judged, **under_vllm})
     else:
-        write("".join(f"{line}\n" for line in _lines(report, gpu.name if gpu else None, verdict)))
+        write("".join(f"{line}\n" for line in _lines(report, gpu.name if gpu else None, verdict, start_up)))
     if report.problems:
         raise SurefootError("\n".join(["Serving would fail.", *report.problems]))
 
@@ -87,7 +92,16 @@ def _facts(verdict: "Verdict") -> dict[str, object]:
     return {name: value for name, value in asdict(verdict).items() if name != "verdict"}
 
 
-def _lines(report: "Report", target: str | None, verdict: "Verdict | None") -> Iterator[str]:
+def _start_up_lines(start_up: "StartUp") -> Iterator[str]:
+    yield "\nvLLM's start-up with --attention-backend SUREFOOT"
+    yield f"  By default vLLM runs this model {'with' if start_up.torch_compile else 'without'} torch.compile."
+    for source in start_up.sources:
+        switches = " ".join((*source.environment, *source.flags))
+        yield f"  {source.name}: {source.explanation}{f' ({switches})' if switches else ''}"
+    yield f"  To start with none of these autotuning or downloading:\n    {start_up.command}"
+
+
+def _lines(report: "Report", target: str | None, verdict: "Verdict | None", start_up: "StartUp | None") -> Iterator[str]:
     yield "Host"
     yield from (f"  {name:<14}{value or 'none'}" for name, value in report.host.items())
     yield "\nSettings"
@@ -107,6 +121,8 @@ def _lines(report: "Report", target: str | None, verdict: "Verdict | None") -> I
         yield "\nNotes"
     yield from (f"  {note}" for note in report.notes)
     yield from stale_lines(report.stale_tuning)
+    if start_up:
+        yield from _start_up_lines(start_up)
     if verdict and verdict.verdict != "served":
         yield "\nNothing above was checked for this model."
     elif not report.problems:

@@ -34,7 +34,7 @@ def tune(
     operators: Annotated[
         list[str] | None,
         typer.Option(
-            "--operator", metavar="NAME", help="Tune only this. May repeat. Default: those that integrations call."
+            "--operator", metavar="NAME", help="Tune only this. May repeat. Default: attention and sampling."
         ),
     ] = None,
     tp: options.Tp = 1,

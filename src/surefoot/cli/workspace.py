@@ -12,6 +12,14 @@ from surefoot.cli.terminal import log, write, write_json
 if TYPE_CHECKING:
     from surefoot.deploy.memory import Workspace
 
+_OPTIONAL_UNDER_VLLM = (
+    "With --attention-backend SUREFOOT, a call also takes up to this from PyTorch's allocator, and vLLM counts it as "
+    "activations"
+)
+_OPTIONAL_ELSEWHERE = (
+    "And if they are called, this workspace, or with max_tokens=None up to this from PyTorch's allocator at each call"
+)
+
 
 def workspace(
     model: Annotated[str, typer.Argument(metavar="MODEL", help=options.MODEL_HELP)],
@@ -65,7 +73,8 @@ def workspace(
         in_all = f"bytes {'at most' if gpu.is_architecture else 'in all'} ({total / 2**20:.1f} MiB)"
         write(_rows([*_lines(required, memory, layers), (total, in_all)]))
         if optional := [each for each in taken if each.operator.is_optional]:
-            write(f"And only if your own program calls them:\n{_rows(_lines(optional, memory, layers))}")
+            heading = _OPTIONAL_UNDER_VLLM if runner is Server.VLLM else _OPTIONAL_ELSEWHERE
+            write(f"{heading}:\n{_rows(_lines(optional, memory, layers))}")
 
 
 def _by_operator(

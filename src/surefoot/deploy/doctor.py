@@ -181,7 +181,8 @@ def _note_optional_gaps(
             unbundled |= {spec for spec, needed in needs.items() if misses.keys() & needed}
             report.notes.append(
                 f"The bundles lack {len(misses)} {operator.name} kernels for {deployment.family} on {gpu.name}. "
-                "No integration uses them. If your program does, add them with: "
+                "--attention-backend CUSTOM serves without them, but --attention-backend SUREFOOT and "
+                "`surefoot generate` on a GPU need them. Add them with: "
                 "surefoot bundle build MODEL --target GPU --out DIR"
             )
     return unbundled

@@ -21,7 +21,9 @@ class Workspace(NamedTuple):
 
 
 def memory_for(deployment: Deployment, limits: Limits) -> list[Workspace]:
-    return [Workspace(operator, spec, operator.memory(spec, limits, deployment.gpu)) for operator, spec in deployment]
+    """Of the specs that take any."""
+    found = (Workspace(operator, spec, operator.memory(spec, limits, deployment.gpu)) for operator, spec in deployment)
+    return [each for each in found if each.buffers]
 
 
 def allocated(workspaces: Sequence[Workspace]) -> list[Workspace]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from surefoot import checks
+from surefoot.deploy.architecture import architecture_of
 from surefoot.deploy.cache_type import cache_type
 from surefoot.deploy.config_file import read_config, read_quant_file
 from surefoot.deploy.deployment import layers_of
@@ -65,6 +66,7 @@ def read_model(
             model, auto_dtype = replace(model, dtype=dtype, dtype_source="--dtype"), dtype
         model = _with_cache_type(model, whole, quant_file, kv_dtype)
         model = with_linear_layers(model, text.family, _with_defaults(text.config, text.family), whole, quant_file, tp)
+        model = replace(model, architecture=architecture_of(text.family, text.config, whole, quant_file))
         model = as_run_by(servers, model, auto_dtype, _stated_softcap(text.config))
         layers_of(model)  # an operator may refuse the options
     except CannotTellError as error:

@@ -7,6 +7,7 @@ layer's workspace is no smaller than theirs.
 from surefoot.deploy.errors import CannotTellError
 from surefoot.deploy.fields import Fields
 from surefoot.deploy.quantization import QuantFile, declared_elsewhere, is_float, method_of
+from surefoot.errors import InputError
 from surefoot.ops.model import Fp8Weights
 
 _BLOCK = [128, 128]
@@ -33,6 +34,20 @@ def weight_format(config: Fields, quant_file: QuantFile) -> Fp8Weights | None:
         case method if not method or method.startswith("modelopt"):
             return _modelopt(quant)
     raise _other_format(quant, "quant_method")
+
+
+def has_float4(config: Fields, quant_file: QuantFile) -> bool:
+    """Whether all that is quantised is NVFP4 or MXFP4. False if the config does not show that."""
+    try:
+        quant = config.section("quantization_config") or declared_elsewhere(config) or Fields(quant_file()[1] or {})
+        if method_of(quant) == "compressed-tensors":
+            groups = quant.section("config_groups") or Fields({})
+            weights = [group.section("weights") for group in map(groups.section, groups.values) if group]
+            return bool(weights) and all(each and is_float(each, bits=4) for each in weights)
+        algorithm = (quant.section("quantization") or quant).get("quant_algo")
+        return method_of(quant) == "mxfp4" or str(algorithm).lower() in ("nvfp4", "w4a16_nvfp4")
+    except InputError:
+        return False
 
 
 def _modelopt(quant: Fields) -> Fp8Weights | None:

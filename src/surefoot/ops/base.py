@@ -49,7 +49,7 @@ class Operator(ABC, Generic[Spec, Served]):
     server_name: ClassVar[str]  # what `surefoot workspace` calls its memory
     spec_type: ClassVar[type]
     backends: ClassVar[Backends[Any]]
-    #: No integration calls it, so a model is served without its kernels, its memory or its tuning.
+    #: ``--attention-backend CUSTOM`` does not call it, so a model can be served without its kernels, memory or tuning.
     is_optional: ClassVar[bool] = False
     #: Its specs use one workspace between them, as large as the largest needs.
     shares_workspace: ClassVar[bool] = False

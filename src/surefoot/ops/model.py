@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple
 
 import torch
@@ -27,6 +28,26 @@ class LinearLayer(NamedTuple):
     fp8: Fp8Weights | None = None  # else the weights have the model's dtype
 
 
+class Weights(Enum):
+    """The kinds of format that a server treats differently."""
+
+    DENSE = auto()
+    FP8 = auto()
+    FP8_WEIGHTS_ONLY = auto()
+    FLOAT4 = auto()  # NVFP4 or MXFP4
+    OTHER = auto()  # integers, a mix, or one that is not known
+
+
+class Architecture(NamedTuple):
+    """What decides a server's own kernels, and none of the operators'."""
+
+    model_type: str = ""  # the config's outermost
+    linear: Weights = Weights.DENSE
+    experts: Weights | None = None  # if it has any
+    has_mamba: bool = False
+    has_gdn: bool = False
+
+
 @dataclass(frozen=True)
 class Model:
     family: str  # the text model's model_type
@@ -43,4 +64,5 @@ class Model:
     vllm_flags: tuple[str, ...] = ()  # what vLLM must be started with
     linear: Mapping[LinearLayer, int] = field(default_factory=dict)  # counted like ``attention``
     unread_linear: tuple[str, ...] = ()  # what is not in ``linear``, each as a phrase with the reason
+    architecture: Architecture = field(default_factory=Architecture, compare=False)
     also: tuple["Model", ...] = ()  # the other ways in which it may be run, whose kernels are wanted too
