@@ -60,6 +60,19 @@ def test_a_linear_layer_takes_numpy_scalars(backend):
     assert first._engine.key == second._engine.key  # which names it in a compiled graph
 
 
+@pytest.mark.filterwarnings("error:overflow")
+def test_a_norm_and_a_rope_take_numpy_scalars(backend):
+    def run(head_dim, eps, switch):
+        norm = sf.RMSNorm(weight, eps=eps, zero_centered=switch, backend=backend)
+        rope = sf.Rope(head_dim, interleaved=switch, q_norm=norm, dtype=HALF, device=DEVICE, backend=backend)
+        q, k = heads.clone()
+        rope(q, k, *angles)
+        return rope._key, norm(heads[0]).tolist(), q.tolist()  # the key names it in a compiled graph
+
+    weight, heads, angles = (torch.randn(shape, device=DEVICE).to(HALF) for shape in (64, (2, 3, 1, 64), (2, 3, 32)))
+    assert run(numpy.int8(64), numpy.float16(0.125), numpy.True_) == run(64, 0.125, True)
+
+
 def test_a_temperature_beyond_float32_counts_as_the_highest(backend):
     logits = torch.randn(4, 50, device=DEVICE)
     for call in (sf.Sampler(50, device=DEVICE, backend=backend), sf.sample):

@@ -54,7 +54,9 @@ def random_elementwise(dice):
     return [
         ElementwiseSpec(operation="rms_norm", dtype=dtype, width=8 * round(2 ** dice.uniform(2, 11))),
         ElementwiseSpec(operation=dice.choice([*ACTIVATIONS, "add"]), dtype=dtype),
-        ElementwiseSpec(operation=style, dtype=dtype, width=8 * dice.randint(4, 64), kv_dtype=dice.choice([None, *FP8])),
+        ElementwiseSpec(
+            operation=style, dtype=dtype, width=8 * dice.randint(4, 64), kv_dtype=dice.choice([None, *FP8])
+        ),
     ]
 
 

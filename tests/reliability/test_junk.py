@@ -15,11 +15,12 @@ import surefoot as sf
 from surefoot.ops.attention.backends import worklist_backend
 from surefoot.ops.attention.backends.tensors import block_table_of
 from tests.attention.scenario import Scenario
+from tests.elementwise.cases import E4M3, RopeCase, randn
 from tests.linear.case import FORMATS, Case
 from tests.reliability import cases
 from tests.reliability.bounds import checked_accesses
 from tests.sampling.rows import KINDS, make_row
-from tests.support import DEVICE, HAS_GPU, GuardedAllocations, floats, ints
+from tests.support import DEVICE, HALF, HAS_GPU, GuardedAllocations, floats, ints
 
 BLOCK = 20 if HAS_GPU else 2
 INTEGERS = [-(2**31), -(2**30), -7, -1, 0, 1, 15, 17, 1000, 2**20, 2**30 - 1, 2**30, 2**31 - 1]
@@ -115,4 +116,44 @@ def test_linear(block, seeds):
                     spoilt(dice, tensor)
             with watched():
                 case.layer(backend, max_tokens=tokens, batch_invariant=dice.random() < 0.3)(x)
+            getattr(torch, DEVICE).synchronize()  # where a fault would be raised
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_elementwise_rows(block, seeds):
+    for seed in seeds:
+        with cases.seeded(seed) as dice:
+            tokens, width = (
+                1 + cases.spread(dice, 600 if HAS_GPU else 4),
+                16 + 16 * cases.spread(dice, 1000 if HAS_GPU else 140),
+            )
+            x, other, weight = (spoilt(dice, randn(*shape)) for shape in ((tokens, width), (tokens, width), (width,)))
+            name, case = dice.choice(["silu", "gelu", "gelu_tanh"]), Case(dice.choice(FORMATS[4:]), 8, width)
+            with watched():
+                norm, layer = sf.RMSNorm(weight, backend="triton"), case.layer("triton", max_tokens=tokens)
+                activation = sf.GatedActivation(name, dtype=HALF, device=DEVICE, backend="triton")
+                for to in (None, layer):
+                    norm.with_residual(x, other, round_for=to)
+                    activation(x, other, round_for=to)
+                assert norm(x).shape == x.shape
+            getattr(torch, DEVICE).synchronize()  # where a fault would be raised
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_elementwise_rope(block, seeds):
+    """Every tensor is an allocation of its own. Slots may repeat."""
+    for seed in seeds:
+        with cases.seeded(seed) as dice:
+            dim, tokens = 8 * dice.randint(2, 64), 1 + cases.spread(dice, 600 if HAS_GPU else 5)
+            heads = dice.randint(1, 20), dice.randint(1, 9)
+            options = {"interleaved": dice.random() < 0.5, "kv_dtype": dice.choice([None, E4M3]), "norms": "qk"}
+            case = RopeCase(dim, 8 * dice.randint(1, dim // 16), tokens=tokens, heads=heads, **options)
+            positions = spoilt(dice, case.positions, len(case.cos), 2**32, -(2**63), 2**63 - 1)
+            slots = spoilt(dice, case.slots[: dice.randint(1, tokens)].to(dice.choice([torch.int32, torch.int64])), 14)
+            with watched():
+                tensors = *case.split(), case.cos, case.sin
+                q, k, v, cos, sin = (spoilt(dice, each.new_empty(each.shape).copy_(each)) for each in tensors)
+                pools = (k.new_empty((5, 3, heads[1], dim), dtype=case.kv_dtype) for _ in range(2))
+                cache = sf.KVCache(*pools, k_scale=spoilt(dice, floats([1])), v_scale=spoilt(dice, floats([1])))
+                case.rope("triton")(q, k, cos, sin, positions, v=v, cache=cache, slots=slots)
             getattr(torch, DEVICE).synchronize()  # where a fault would be raised

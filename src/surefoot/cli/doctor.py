@@ -101,7 +101,9 @@ def _start_up_lines(start_up: "StartUp") -> Iterator[str]:
     yield f"  To start with none of these autotuning or downloading:\n    {start_up.command}"
 
 
-def _lines(report: "Report", target: str | None, verdict: "Verdict | None", start_up: "StartUp | None") -> Iterator[str]:
+def _lines(
+    report: "Report", target: str | None, verdict: "Verdict | None", start_up: "StartUp | None"
+) -> Iterator[str]:
     yield "Host"
     yield from (f"  {name:<14}{value or 'none'}" for name, value in report.host.items())
     yield "\nSettings"

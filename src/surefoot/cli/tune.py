@@ -33,9 +33,7 @@ def tune(
     fresh: Annotated[bool, typer.Option("--fresh", help="Repeat the trials that an earlier run made.")] = False,
     operators: Annotated[
         list[str] | None,
-        typer.Option(
-            "--operator", metavar="NAME", help="Tune only this. May repeat. Default: attention and sampling."
-        ),
+        typer.Option("--operator", metavar="NAME", help="Tune only this. May repeat. Default: attention and sampling."),
     ] = None,
     tp: options.Tp = 1,
     dtype: options.Dtype = "auto",

@@ -1,0 +1,116 @@
+"""What `surefoot doctor MODEL` says of vLLM's own start-up."""
+
+import shlex
+
+import pytest
+
+from surefoot.deploy import doctor
+from surefoot.deploy.model import read_model
+from surefoot.deploy.vllm_start_up import start_up_of
+from tests.cli.reports import read_report
+from tests.deploy.configs import FP8_BLOCKS, FP8_CACHE_FILE, GEMMA3_4B, GPT_OSS_20B, PLAIN, QWEN3_32B, save
+
+MOE = QWEN3_32B | {"model_type": "qwen3_moe"}
+NVFP4 = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}
+FIRST_CONFIG, NO_DOWNLOAD = "VLLM_TRITON_FORCE_FIRST_CONFIG=1", "FLASHINFER_NO_DOWNLOAD=1"
+NO_TUNER = "--no-enable-flashinfer-autotune"
+
+
+def compressed(kind, bits):
+    groups = {"all": {"weights": {"type": kind, "num_bits": bits}}}
+    return {"quantization_config": {"quant_method": "compressed-tensors", "config_groups": groups}}
+
+
+@pytest.fixture
+def start_up(surefoot, monkeypatch):
+    monkeypatch.setattr(doctor, "_specs_to_try", lambda *_: [])
+
+    def run(*arguments, target="h100"):
+        status, out, _ = surefoot("doctor", *arguments, "--target", target, "--json")
+        assert status == 0
+        return read_report("doctor", out)["vllm_start_up"]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "names", "environment", "flags"),
+    [
+        (QWEN3_32B, "", "", "", ""),
+        (QWEN3_32B | {"quantization_config": FP8_BLOCKS}, "", "", "", ""),
+        (QWEN3_32B | {"torch_dtype": "float32"}, "", "", "", ""),
+        (QWEN3_32B, "--dtype fp32", "Inductor", "", "--dtype float32 -cc.mode=0"),
+        (QWEN3_32B, "--dtype half --kv-dtype fp8_e5m2", "", "", "--dtype float16 --kv-cache-dtype fp8_e5m2"),
+        (QWEN3_32B, "--tp 4", "All-reduce", "VLLM_ALLREDUCE_USE_FLASHINFER=0", "--tensor-parallel-size 4"),
+        (QWEN3_32B, "--tp 4 --batch-invariant", "", "VLLM_BATCH_INVARIANT=1", "--tensor-parallel-size 4"),
+        (GEMMA3_4B, "", "Inductor", "", "--language-model-only -cc.mode=0"),
+        (QWEN3_32B | NVFP4, "", "Linear", NO_DOWNLOAD, f"--linear-backend marlin {NO_TUNER}"),
+        (QWEN3_32B | compressed("float", 4), "", "Linear", NO_DOWNLOAD, f"--linear-backend marlin {NO_TUNER}"),
+        (QWEN3_32B | compressed("int", 8), "", "Linear", NO_DOWNLOAD, NO_TUNER),
+        (MOE, "", "Inductor MoE", NO_DOWNLOAD, f"-cc.mode=0 --moe-backend triton {NO_TUNER}"),
+        (PLAIN | {"num_experts": 8}, "", "Inductor MoE", NO_DOWNLOAD, f"-cc.mode=0 --moe-backend triton {NO_TUNER}"),
+        (PLAIN | {"num_experts": "8"}, "", "Inductor", "", "-cc.mode=0"),
+        (MOE | compressed("int", 4), "", "Inductor MoE Linear", NO_DOWNLOAD, f"-cc.mode=0 {NO_TUNER}"),
+        (
+            GPT_OSS_20B | {"quantization_config": {"quant_method": "mxfp4"}},
+            "",
+            "Inductor MoE",
+            NO_DOWNLOAD,
+            f"-cc.mode=0 --moe-backend marlin {NO_TUNER}",
+        ),
+        ({"model_type": "nemotron_h"}, "", "Inductor Mamba", FIRST_CONFIG, "-cc.mode=0"),
+        (
+            {"model_type": "qwen3_5_text"},
+            "",
+            "GDN Qwen3.5",
+            f"{FIRST_CONFIG} {NO_DOWNLOAD}",
+            f"--gdn-prefill-backend triton {NO_TUNER}",
+        ),
+    ],
+)
+def test_each_source_is_named_and_has_its_switches(start_up, tmp_path, config, options, names, environment, flags):
+    found = start_up(save(tmp_path, config), *options.split())
+    assert [each["name"].split()[0] for each in found["sources"]] == ["Triton", *names.split()]
+    assert found["torch_compile"] == ("Inductor" in names)
+    assert found["command"] == f"{environment} vllm serve {tmp_path} --attention-backend SUREFOOT {flags}".strip()
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "backend"),
+    [("h100", [], "triton"), ("a100", [], "marlin"), ("a100", ["--batch-invariant"], "")],
+)
+def test_fp8_experts_get_only_a_backend_that_can_serve_them(start_up, tmp_path, target, options, backend):
+    command = start_up(save(tmp_path, MOE | {"quantization_config": FP8_BLOCKS}), *options, target=target)["command"]
+    assert command.partition("--moe-backend ")[2].partition(" ")[0] == backend
+
+
+def test_a_cache_type_that_vllm_finds_by_itself_gets_no_flag(start_up, tmp_path):
+    assert start_up(save(tmp_path, QWEN3_32B, FP8_CACHE_FILE))["command"].endswith("SUREFOOT")
+
+
+@pytest.mark.parametrize(
+    ("folder", "given", "named"),
+    [
+        ("it's a $model; ok", "it's a $model; ok", "it's a $model; ok"),
+        ("model", "model/config.json", "model"),
+        ("model", "~/model", "{home}/model"),
+        ("-model", "./-model", "./-model"),
+    ],
+)
+def test_the_shell_gives_vllm_the_model_s_folder(tmp_path, monkeypatch, folder, given, named):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / folder).mkdir()
+    save(tmp_path / folder, PLAIN | {"use_bidirectional_attention": "vision"})
+    words = shlex.split(start_up_of(given, read_model(given), 1, None).command)
+    assert words[:3] == ["vllm", "serve", named.format(home=tmp_path)]
+    assert words[5:7] == ["--hf-overrides", '{"use_bidirectional_attention": null}']
+
+
+def test_it_is_printed_only_for_a_model_that_vllm_serves(surefoot, start_up, tmp_path):
+    model = save(tmp_path, QWEN3_32B)
+    out = surefoot("doctor", model, "--target", "h100")[1]
+    assert "runs this model without torch.compile" in out
+    assert f"\n    {start_up(model)['command']}\n" in out
+    assert (start_up(), start_up(model, "--server", "library")) == (None, None)
+    assert start_up(save(tmp_path, {"model_type": "novel"})) is None
