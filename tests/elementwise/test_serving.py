@@ -81,6 +81,7 @@ def test_tensors_made_in_inference_mode_are_written_outside_it(backend):
 
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_they_compile_into_opaque_operators_for_any_number_of_tokens(backend, compiler):
+    """k's offset in the product is dynamic here, and Inductor would lose it if the operator wrote to that view."""
     torch.compiler.reset()
     block, operators = Block(backend, 5, "block-dynamic", batch_invariant=True, max_tokens=None), []
 

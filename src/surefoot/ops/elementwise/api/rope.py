@@ -70,7 +70,14 @@ class Rope(engine.Elementwise):
         angles = cos, sin, None if positions is None else positions.contiguous()
         write = v, None if slots is None else slots.contiguous()
         keys, values = (_NO_CACHE, _NO_CACHE) if cache is None else (cache._keys, cache._values)
-        engine.rope(self._key, q, k, *self._gains, *angles, *write, *keys, *values)
+        # Inductor (PyTorch 2.13) loses the offset of a view that an operator writes, if that is dynamic, and a trace
+        # cannot ask whether it is.
+        is_compiling = torch.compiler.is_compiling()
+        heads = (q.clone(), k.clone()) if is_compiling else (q, k)
+        engine.rope(self._key, *heads, *self._gains, *angles, *write, *keys, *values)
+        if is_compiling:
+            q.copy_(heads[0])
+            k.copy_(heads[1])
 
     def _check_angles(self, cos: Tensor, sin: Tensor, positions: Tensor | None, tokens: int) -> None:
         self._check("cos", cos, (tokens if positions is None else "rows", "pairs"))
