@@ -119,6 +119,6 @@ def test_the_workspace_is_the_largest_layer_s_and_is_not_in_the_total(surefoot, 
     largest = sf.Linear.workspace_needed(sf.Weight.fp8(codes, scales, (128, 128)), max_tokens=512, fp8_inputs=True)
     assert report["linear_bytes"] == largest < sum(each["bytes"] for each in report["linear"])
     assert report["bytes"] == report["attention_bytes"] + report["sampler_bytes"]
-    assert f"{largest:,}  linear, shared by 257 layers" in surefoot(*command)[1].partition("in all")[2]
+    assert f"{largest:,}  linear, the largest of 257 layers" in surefoot(*command)[1].partition("in all")[2]
     for server, says in (("vllm", True), ("library", False)):
         assert ("vLLM counts it as activations" in surefoot(*command, "--server", server)[1]) == says

@@ -101,6 +101,7 @@ def _lines(
             [other for other in memory if other.operator is each.operator] if each.operator.shares_workspace else [each]
         )
         count = sum(layers[user.spec] for user in users)
-        sharing = f", shared by {count} layers" if count > 1 else ""
+        relation = "the largest of" if each.operator.shares_workspace else "shared by"
+        sharing = f", {relation} {count} layers" if count > 1 else ""
         yield each.bytes, f"{each.operator.server_name}{sharing}: {each.operator.describe(each.spec)}"
         yield from ((buffer.bytes, f"  of which {buffer.purpose}") for buffer in each.buffers)
