@@ -16,6 +16,7 @@ from surefoot.deploy.deployment import Deployment
 from surefoot.deploy.model import read_model
 from surefoot.devices import GPUS, gpu_of, resolve, target_of
 from surefoot.ops.attention.self_test import check_attention
+from surefoot.ops.elementwise.exports import Add
 from surefoot.ops.sampling.self_test import check_sampling
 from surefoot.runtime import loader
 from tests.deploy.configs import GPT_OSS_20B, QWEN3_32B, attention_of, save
@@ -79,7 +80,7 @@ def test_a_cold_start_that_fails_gets_no_time(tmp_path):
 
 
 def test_every_kernel_that_serving_loads_is_one_that_a_bundle_gets(nothing_loaded, tmp_path, monkeypatch):
-    for name in ("SUREFOOT_ATTENTION", "SUREFOOT_SAMPLER"):
+    for name in ("SUREFOOT_ATTENTION", "SUREFOOT_SAMPLER", "SUREFOOT_ELEMENTWISE"):
         monkeypatch.setenv(name, "triton")
     small = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "vocab_size": 300}
     model = read_model(save(tmp_path, GPT_OSS_20B | small), dtype=torch.float16)
@@ -92,6 +93,14 @@ def test_every_kernel_that_serving_loads_is_one_that_a_bundle_gets(nothing_loade
     weight = sf.Weight.dense(torch.zeros(8, 16, dtype=torch.float16, device=DEVICE))
     for backend in ["hopper"] * HAS_HOPPER + ["triton"]:  # a bundle gets every backend that can serve
         sf.Linear(weight, dtype=torch.float16, backend=backend)
+    here = {"dtype": torch.float16, "device": DEVICE}
+    for width in (16, 1024, 2048, 2880, 8192, 16384):
+        sf.RMSNorm(torch.ones(width, **here))
+    for activation in ("silu", "gelu", "gelu_tanh"):
+        sf.GatedActivation(activation, **here)
+    for interleaved in (False, True):
+        sf.Rope(16, interleaved=interleaved, **here)
+    Add(**here)
     assert {variant for variant, _ in loader._kernels} == set(Deployment.of(model, GPU).variants())
 
 

@@ -73,11 +73,11 @@ class Rope(engine.Elementwise):
         # Inductor (PyTorch 2.13) loses the offset of a view that an operator writes, if that is dynamic, and a trace
         # cannot ask whether it is.
         is_compiling = torch.compiler.is_compiling()
-        heads = (q.clone(), k.clone()) if is_compiling else (q, k)
-        engine.rope(self._key, *heads, *self._gains, *angles, *write, *keys, *values)
+        own_q, own_k = (q.clone(), k.clone()) if is_compiling else (q, k)
+        engine.rope(self._key, own_q, own_k, *self._gains, *angles, *write, *keys, *values)
         if is_compiling:
-            q.copy_(heads[0])
-            k.copy_(heads[1])
+            q.copy_(own_q)
+            k.copy_(own_k)
 
     def _check_angles(self, cos: Tensor, sin: Tensor, positions: Tensor | None, tokens: int) -> None:
         self._check("cos", cos, (tokens if positions is None else "rows", "pairs"))
