@@ -12,6 +12,14 @@ from surefoot.cli.terminal import log, write, write_json
 if TYPE_CHECKING:
     from surefoot.deploy.memory import Workspace
 
+_OPTIONAL_UNDER_VLLM = (
+    "With --attention-backend SUREFOOT, a call also takes up to this from PyTorch's allocator, and vLLM counts it as "
+    "activations"
+)
+_OPTIONAL_ELSEWHERE = (
+    "And if they are called, this workspace, or with max_tokens=None up to this from PyTorch's allocator at each call"
+)
+
 
 def workspace(
     model: Annotated[str, typer.Argument(metavar="MODEL", help=options.MODEL_HELP)],
@@ -65,7 +73,8 @@ def workspace(
         in_all = f"bytes {'at most' if gpu.is_architecture else 'in all'} ({total / 2**20:.1f} MiB)"
         write(_rows([*_lines(required, memory, layers), (total, in_all)]))
         if optional := [each for each in taken if each.operator.is_optional]:
-            write(f"And only if your own program calls them:\n{_rows(_lines(optional, memory, layers))}")
+            heading = _OPTIONAL_UNDER_VLLM if runner is Server.VLLM else _OPTIONAL_ELSEWHERE
+            write(f"{heading}:\n{_rows(_lines(optional, memory, layers))}")
 
 
 def _by_operator(
@@ -92,6 +101,7 @@ def _lines(
             [other for other in memory if other.operator is each.operator] if each.operator.shares_workspace else [each]
         )
         count = sum(layers[user.spec] for user in users)
-        sharing = f", shared by {count} layers" if count > 1 else ""
+        relation = "the largest of" if each.operator.shares_workspace else "shared by"
+        sharing = f", {relation} {count} layers" if count > 1 else ""
         yield each.bytes, f"{each.operator.server_name}{sharing}: {each.operator.describe(each.spec)}"
         yield from ((buffer.bytes, f"  of which {buffer.purpose}") for buffer in each.buffers)

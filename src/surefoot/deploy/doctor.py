@@ -67,7 +67,9 @@ class Report:
     settings: list[SettingReport] = field(default_factory=list)
     coverage: list[Coverage] = field(default_factory=list)
     operations: list[Operation] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)  # on what is left out or not tried, which stops no server
+    notes: list[str] = field(
+        default_factory=list
+    )  # on what is left out or not tried, which attention and sampling do not need
     stale_tuning: list[StaleResult] = field(default_factory=list)
     stats: dict[str, int] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)  # each would make serving fail
@@ -181,7 +183,8 @@ def _note_optional_gaps(
             unbundled |= {spec for spec, needed in needs.items() if misses.keys() & needed}
             report.notes.append(
                 f"The bundles lack {len(misses)} {operator.name} kernels for {deployment.family} on {gpu.name}. "
-                "No integration uses them. If your program does, add them with: "
+                "--attention-backend CUSTOM serves without them, but --attention-backend SUREFOOT and "
+                "`surefoot generate` on a GPU need them. Add them with: "
                 "surefoot bundle build MODEL --target GPU --out DIR"
             )
     return unbundled

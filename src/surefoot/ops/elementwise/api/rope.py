@@ -62,13 +62,22 @@ class Rope(engine.Elementwise):
         """
         self._check("q", q, ("tokens", "heads", self._spec.width))
         self._check("k", k, (q.shape[0], "kv_heads", self._spec.width))
+        if q is k or 0 in q.stride() or 0 in k.stride():
+            _refuse_overlap(q, k)
         self._check_angles(cos, sin, positions, q.shape[0])
         if cache is not None or v is not None or slots is not None:
             self._check_write(k, v, cache, slots)
         angles = cos, sin, None if positions is None else positions.contiguous()
         write = v, None if slots is None else slots.contiguous()
         keys, values = (_NO_CACHE, _NO_CACHE) if cache is None else (cache._keys, cache._values)
-        engine.rope(self._key, q, k, *self._gains, *angles, *write, *keys, *values)
+        # Inductor (PyTorch 2.13) loses the offset of a view that an operator writes, if that is dynamic, and a trace
+        # cannot ask whether it is.
+        is_compiling = torch.compiler.is_compiling()
+        own_q, own_k = (q.clone(), k.clone()) if is_compiling else (q, k)
+        engine.rope(self._key, own_q, own_k, *self._gains, *angles, *write, *keys, *values)
+        if is_compiling:
+            q.copy_(own_q)
+            k.copy_(own_k)
 
     def _check_angles(self, cos: Tensor, sin: Tensor, positions: Tensor | None, tokens: int) -> None:
         self._check("cos", cos, (tokens if positions is None else "rows", "pairs"))
@@ -93,6 +102,15 @@ class Rope(engine.Elementwise):
         checks.tensor("slots", slots, ("tokens",), (torch.int64, torch.int32), self.device)
         if slots.shape[0] > k.shape[0]:
             raise InputError(f"slots has {len(slots)} entries, and there are {len(k)} tokens.")
+
+
+def _refuse_overlap(q: Tensor, k: Tensor) -> None:
+    """Returns if the axes with a stride of 0 repeat nothing."""
+    if q is k and q.numel():
+        raise InputError("q and k are the same tensor, and each is rotated in place. Give a copy as one of them.")
+    for name, x in (("q", q), ("k", k)):
+        if x.numel() and any(size > 1 and not stride for size, stride in zip(x.shape, x.stride(), strict=True)):
+            raise InputError(f"{name} has strides {list(x.stride())}, and is rotated in place. Use .contiguous().")
 
 
 def _gains_of(name: str, norm: RMSNorm | None, spec: ElementwiseSpec, device: torch.device) -> Gains:
