@@ -12,6 +12,7 @@ import torch
 
 from surefoot.ops.attention.api import engine
 from surefoot.ops.elementwise.api import engine as elementwise_engine
+from surefoot.ops.elementwise.api import engine as elementwise_engine
 from surefoot.ops.linear.api import engine as linear_engine
 from surefoot.ops.linear.backends import kernel_backend
 from surefoot.ops.sampling.api import engine as sampling_engine
@@ -106,7 +107,7 @@ def backend(request):
 @pytest.fixture
 def nothing_loaded(monkeypatch):
     caches = engine._engine, engine.record_rows, sampling_engine.engine_for, loader.load_once
-    caches += linear_engine.engine_for, kernel_backend._launchers, elementwise_engine.engine_for
+    caches += linear_engine.engine_for, kernel_backend._launchers, elementwise_engine.engine_for, elementwise_engine.engine_for
     monkeypatch.setattr(loader, "_kernels", {})
     monkeypatch.setattr(engine, "ENGINES", {})
     for cache in caches:

@@ -39,7 +39,7 @@ def plain(source, folder, calibration):
 
 
 def transformers_blocks(source, folder, calibration):
-    """What vLLM calls "fp8". Transformers quantises while it loads only if it sees a GPU, so its operation is called."""
+    """What vLLM calls "fp8". Transformers quantises as it loads only on a GPU, so its operation is called."""
     from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
     model, settings = _load(source), transformers.FineGrainedFP8Config(modules_to_not_convert=["lm_head"])

@@ -11,7 +11,7 @@ from surefoot.deploy.servers import UNCOMPILED_FAMILIES
 def needs_no_compiling(vllm_config: Any) -> bool:
     """Then vLLM captures its CUDA graphs from the eager model. Whatever the user says of compiling stands."""
     model, compilation = vllm_config.model_config, vllm_config.compilation_config
-    is_default = compilation.mode is None and vllm_config.optimization_level == OptimizationLevel.O2
+    is_default = not isinstance(compilation.mode, int) and vllm_config.optimization_level == OptimizationLevel.O2
     return (
         bool(is_default or compilation.use_breakable_cudagraph)  # vLLM asks again for each copy of a config
         and model is not None
