@@ -12,7 +12,6 @@ import torch
 
 from surefoot.ops.attention.api import engine
 from surefoot.ops.elementwise.api import engine as elementwise_engine
-from surefoot.ops.elementwise.api import engine as elementwise_engine
 from surefoot.ops.linear.api import engine as linear_engine
 from surefoot.ops.linear.backends import kernel_backend
 from surefoot.ops.sampling.api import engine as sampling_engine
