@@ -106,7 +106,7 @@ def backend(request):
 @pytest.fixture
 def nothing_loaded(monkeypatch):
     caches = engine._engine, engine.record_rows, sampling_engine.engine_for, loader.load_once
-    caches += linear_engine.engine_for, kernel_backend._launchers, elementwise_engine.engine_for, elementwise_engine.engine_for
+    caches += linear_engine.engine_for, kernel_backend._launchers, elementwise_engine.engine_for
     monkeypatch.setattr(loader, "_kernels", {})
     monkeypatch.setattr(engine, "ENGINES", {})
     for cache in caches:

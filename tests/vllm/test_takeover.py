@@ -88,6 +88,12 @@ def test_a_spawned_engine_knows_the_flag(tmp_path):
     assert FUSED_ROPE in assert_like_transformers(miniature(tmp_path, "llama"), tmp_path, spawned)
 
 
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
+@pytest.mark.parametrize("kind", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_two_ranks(tmp_path, kind):
+    assert "Surefoot fuses" in assert_like_transformers(miniature(tmp_path, "llama"), tmp_path, **{kind: 2})
+
+
 def test_a_draft_model_is_ours_too(tmp_path):
     """The model drafts for itself, so drafts stand only if the drafter's layers are right."""
     drafter = {"method": "draft_model", "model": str(tmp_path), "num_speculative_tokens": 2}
@@ -171,10 +177,18 @@ def test_experts_stay_vllm_s(tmp_path):
     assert FUSED_ROPE in log
 
 
+@pytest.mark.gpu
+def test_with_a_cache_that_vllm_sizes_itself(tmp_path):
+    """Its graphs are then captured over a cache that is mostly not yet mapped."""
+    model = miniature(tmp_path, "qwen3")
+    assert "(FULL)" in assert_like_transformers(model, tmp_path, kv_cache_memory_bytes=None, gpu_memory_utilization=0.1)
+
+
 _DEFAULTS = """
 import json, sys, vllm
 for arguments in json.loads(sys.argv[1]):
     config = vllm.EngineArgs(skip_tokenizer_init=True, **arguments).create_engine_config()
+    vllm.config.replace(config, attention_config=vllm.config.AttentionConfig())  # as for some drafters
     print("BREAKABLE", config.compilation_config.use_breakable_cudagraph, "surefoot.ops.linear" in sys.modules)
 """
 
@@ -188,6 +202,7 @@ def test_only_the_flag_changes_vllm_s_default_and_only_for_a_model_that_we_cover
         {"attention_backend": "CUSTOM"},
         {"model": str(tmp_path / "olmo")},
         {"compilation_config": {"mode": 3}},
+        {"compilation_config": {"pass_config": {"fuse_norm_quant": True}}},
         {"optimization_level": 3},
         {"enable_lora": True},
     ]

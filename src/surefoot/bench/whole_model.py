@@ -1,6 +1,7 @@
 """A decode step, a prefill and the start under vLLM, beside its defaults: ``python -m surefoot.bench.whole_model``.
 
-The engines share the GPU. They start together, each with empty caches of its own, and then take turns.
+The engines share the GPU. They start together, each with empty caches of its own, and then take turns. Give
+Surefoot a bundle, or its start includes compiling its kernels.
 """
 
 import json
@@ -18,7 +19,10 @@ import typer
 from surefoot.bench.vllm_engine import MODELS, Engine
 
 _PAGE, _CACHE_ITEMSIZE = 16, 2
-_CACHES = "VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "DG_JIT_CACHE_DIR", "SUREFOOT_CACHE_DIR"
+_CACHES = (
+    *("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"),
+    *("DG_JIT_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE", "SUREFOOT_CACHE_DIR"),
+)
 _INIT_ENGINE = re.compile(r"init engine .*? took ([\d.]+) s")
 
 DEFAULT = "default"

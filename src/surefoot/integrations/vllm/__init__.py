@@ -10,6 +10,7 @@ from typing import Any
 
 BACKEND = "surefoot.integrations.vllm.backend.SurefootBackend"
 WHOLE, WHOLE_BACKEND = "SUREFOOT", "surefoot.integrations.vllm.backend.WholeBackend"
+_UNCOMPILED = "_surefoot_needs_no_compiling"
 
 
 def register() -> None:
@@ -55,12 +56,13 @@ def _watch_for_the_flag() -> None:
     is_uncompiled, construct = VllmConfig._uses_breakable_cudagraph_by_default, WorkerBase.__init__
 
     def is_uncompiled_by_default(config: Any) -> bool:
-        if wants_whole(config):
+        # vLLM asks again for a drafter's copy of the config, which shares this part and may name another backend.
+        remembered = vars(config.compilation_config)
+        if wants_whole(config) and _UNCOMPILED not in remembered:
             from surefoot.integrations.vllm.takeover.defaults import needs_no_compiling
 
-            if needs_no_compiling(config):
-                return True
-        return bool(is_uncompiled(config))
+            remembered[_UNCOMPILED] = needs_no_compiling(config)
+        return bool(remembered.get(_UNCOMPILED) or is_uncompiled(config))
 
     @functools.wraps(construct)
     def construct_worker(worker: Any, *arguments: Any, **options: Any) -> None:

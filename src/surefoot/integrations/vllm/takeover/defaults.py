@@ -11,9 +11,14 @@ from surefoot.deploy.servers import UNCOMPILED_FAMILIES
 def needs_no_compiling(vllm_config: Any) -> bool:
     """Then vLLM captures its CUDA graphs from the eager model. Whatever the user says of compiling stands."""
     model, compilation = vllm_config.model_config, vllm_config.compilation_config
+    passes = vars(compilation.pass_config).values()
+    asks_for_compiling = (
+        compilation.compile_sizes or compilation.inductor_passes or any(each is True for each in passes)
+    )
     is_default = not isinstance(compilation.mode, int) and vllm_config.optimization_level == OptimizationLevel.O2
     return (
-        bool(is_default or compilation.use_breakable_cudagraph)  # vLLM asks again for each copy of a config
+        is_default
+        and not asks_for_compiling
         and model is not None
         and model.hf_config.model_type in UNCOMPILED_FAMILIES
         and model.dtype != torch.float32

@@ -117,7 +117,9 @@ def _fp8_product(layer: Any) -> tuple[Any, str, Product] | None:
     is_plain = not getattr(layer, "is_bmm", False) and getattr(layer, "input_scale_ub", None) is None
     if not is_plain or (group != _BLOCK and -1 not in group) or any(each.dtype != torch.float32 for each in scales):
         return None
-    is_weight_only = name == "linear_kernel" or getattr(getattr(holder, "spec", None), "activation", inputs) is None
+    # A kernel's config names a rounding of the inputs even where there is none. Each format says that in its own way.
+    asked = getattr(getattr(holder, "spec", None), "activation", getattr(holder, "activation_quant_key", inputs))
+    is_weight_only = name == "linear_kernel" or asked is None
     return holder, name, Product(Format(True, group == _BLOCK, not is_weight_only), config)
 
 

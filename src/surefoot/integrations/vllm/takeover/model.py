@@ -8,6 +8,7 @@ from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from vllm.model_executor.models.utils import PPMissingLayer
 
 from surefoot.integrations.vllm.layer import SurefootImpl
 from surefoot.integrations.vllm.takeover import blocks, linear, recognition, small
@@ -17,6 +18,8 @@ from surefoot.integrations.vllm.takeover.report import Report
 def take_over(model: nn.Module, vllm_config: Any) -> Report:
     report, is_compiled = Report(), vllm_config.compilation_config.mode != CompilationMode.NONE
     for name, module in model.named_modules(remove_duplicate=False):  # layers may share an activation
+        if isinstance(module, PPMissingLayer):
+            continue
         if isinstance(module, (LinearBase, VocabParallelEmbedding)):
             _take_linear(name, module, vllm_config, report)
         elif isinstance(module, AttentionLayerBase):
