@@ -11,7 +11,7 @@ from surefoot.deploy.servers import UNCOMPILED_FAMILIES
 def needs_no_compiling(vllm_config: Any) -> bool:
     """Then vLLM captures its CUDA graphs from the eager model. Whatever the user says of compiling stands."""
     model, compilation = vllm_config.model_config, vllm_config.compilation_config
-    passes = vars(compilation.pass_config).values()
+    passes = (value for name, value in vars(compilation.pass_config).items() if name.startswith(("fuse_", "enable_")))
     asks_for_compiling = (
         compilation.compile_sizes or compilation.inductor_passes or any(each is True for each in passes)
     )
