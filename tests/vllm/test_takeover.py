@@ -48,13 +48,17 @@ def in_fp8(source, folder, form="compressed-tensors blocks"):
 
 def assert_like_transformers(model, folder, env=None, **arguments):
     (results,), log = engine.run(folder, [REQUESTS], env, **WHOLE | arguments)
-    assert largest_error(model, PROMPTS, results) < TOLERANCE
+    bits_fewer = 3 * (arguments.get("dtype") == "bfloat16")
+    assert largest_error(model, PROMPTS, results) < TOLERANCE * 2**bits_fewer
     return log
 
 
 @pytest.mark.parametrize("family", sorted(UNCOMPILED_FAMILIES))
 def test_a_family_that_is_not_compiled_is_wholly_ours(tmp_path, family):
-    log = assert_like_transformers(miniature(tmp_path, family), tmp_path, KERNELS if family == "qwen3" else None)
+    options = {"dtype": "bfloat16"} if engine.HAS_GPU and "gemma" in family else {}  # vLLM refuses them float16
+    log = assert_like_transformers(
+        miniature(tmp_path, family), tmp_path, KERNELS if family == "qwen3" else None, **options
+    )
     assert FUSED_ROPE in log
     assert "Surefoot leaves" not in log
     assert ("residual adds with norms (2)" in log) == ("Transformers modeling backend" in log)

@@ -65,5 +65,7 @@ def append_with_torch(k_new: Tensor, v_new: Tensor, slots: Tensor, k: Scaled, v:
     slots, tokens = slots[wins], tokens[wins]
     largest = torch.finfo(k.stored.dtype).max
     for new, pool in ((k_new, k), (v_new, v)):
-        stored = (new[tokens].float() / pool.factor).clamp(-largest, largest).to(pool.stored.dtype)
+        # By a plain number, a GPU would multiply with its reciprocal.
+        scale = torch.as_tensor(pool.factor, dtype=torch.float32, device=new.device)
+        stored = (new[tokens].float() / scale).clamp(-largest, largest).to(pool.stored.dtype)
         pool.stored[slots // page_size, slots % page_size] = stored

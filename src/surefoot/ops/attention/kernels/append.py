@@ -63,7 +63,9 @@ def _is_written_later(slots: Slots, slot: tl.tensor, token: tl.tensor, first: tl
 @triton.jit
 def to_cached(values: tl.tensor, cache: CacheTensor, scale: Scale, C: AppendConstants) -> tl.tensor:
     """Saturates finite values and infinities alike, and keeps NaN."""
-    scaled = tl.div_rn(values.to(tl.float32), scale_of(scale))
+    scaled, divisor = values.to(tl.float32), scale_of(scale)
+    if divisor != 1:  # an exact division of zero calls a slow routine, and the rows that pad a block are all zeros
+        scaled = tl.where(scaled == 0, scaled, tl.div_rn(tl.where(scaled == 0, 1.0, scaled), divisor))
     limit = tl.full([], C.LARGEST, tl.float32)
     saturated = tl.where(scaled > limit, limit, tl.where(scaled < -limit, -limit, scaled))
     return to_stored(saturated, cache.base.dtype.element_ty)
