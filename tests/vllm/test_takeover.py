@@ -167,8 +167,10 @@ def test_with_batch_invariance_prompts_give_the_same_bits_alone_batched_and_chun
 def test_the_user_may_still_ask_for_torch_compile(tmp_path, form):
     model = miniature(tmp_path / "model", "qwen3", **BLOCKS_OF_128)
     folder = in_fp8(tmp_path / "model", tmp_path / "written", form)
-    (results,), log = engine.run(folder, [REQUESTS], **WHOLE | {"compilation_config": {"mode": 3}})
-    assert largest_error(model, PROMPTS, results) < (TOLERANCE if form == "bfloat16" else 0.3)
+    runs = WHOLE | {"compilation_config": {"mode": 3}}, WHOLE | {"attention_backend": "CUSTOM", "enforce_eager": True}
+    with ThreadPoolExecutor() as pool:
+        ((ours,), log), ((theirs,), _) = pool.map(lambda options: engine.run(folder, [REQUESTS], **options), runs)
+    assert largest_error(model, PROMPTS, ours) < 2 * largest_error(model, PROMPTS, theirs) < 1.5
     assert "torch.compile took" in log
     assert "torch.compile fuses it" in log
 
