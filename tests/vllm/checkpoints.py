@@ -1,10 +1,14 @@
 """A real model, and fp8 checkpoints of it that each format's own tool writes."""
 
+import importlib.metadata
+
+import pytest
 import safetensors.torch
 import torch
 import transformers
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NEEDS_FP8 = pytest.mark.skipif(importlib.metadata.version("vllm") < "0.36", reason="fp8 is tested on vLLM 0.36")
 _HIDDEN, _HEADS, _KV_HEADS = 768, 12, 4
 
 
@@ -52,7 +56,7 @@ def transformers_blocks(source, folder, calibration):
     safetensors.torch.save_file(weights, folder / "model.safetensors")
 
 
-def compressed_tensors(scheme):
+def compressed_tensors(scheme, rounds_inputs=True):
     """The library defines the scheme, turns ranges into scales, and packs. Finding the ranges is its caller's job."""
 
     def write(source, folder, calibration):
@@ -69,6 +73,8 @@ def compressed_tensors(scheme):
         for hook in hooks:
             hook.remove()
         config = quantization.QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=["lm_head"])
+        if not rounds_inputs:
+            config.config_groups[scheme].input_activations = None
         quantization.apply_quantization_config(model, config)
         for layer in layers:
             rows, columns = layer.weight_scale.shape if layer.weight_scale.ndim == 2 else (1, 1)

@@ -1,7 +1,6 @@
 """SmolLM2 and its fp8 checkpoints: with SUREFOOT, logprobs are as close to a float32 run as with vLLM's own layers."""
 
 import functools
-import importlib.metadata
 
 import pytest
 import torch
@@ -10,10 +9,7 @@ import transformers
 from tests.vllm import checkpoints, engine
 from tests.vllm.test_generation import STORY
 
-pytestmark = [
-    pytest.mark.hub,
-    pytest.mark.skipif(importlib.metadata.version("vllm") < "0.36", reason="the CPU host has fp8 only for 0.36"),
-]
+pytestmark = [pytest.mark.hub, checkpoints.NEEDS_FP8]
 
 TEXT = STORY + (
     " walked home along the river, counting the boats. One winter the clock stopped, and nobody in the village knew "

@@ -16,6 +16,7 @@ from surefoot.deploy.servers import UNCOMPILED_FAMILIES
 from tests.integrations.models import miniature_config
 from tests.support import HAS_HOPPER
 from tests.vllm import checkpoints, engine
+from tests.vllm.checkpoints import NEEDS_FP8
 from tests.vllm.test_generation import PROMPTS, largest_error
 
 KERNELS = {} if engine.HAS_GPU else {"SUREFOOT_LINEAR": "triton", "SUREFOOT_ELEMENTWISE": "triton"}
@@ -87,6 +88,25 @@ def test_attention_that_we_refuse_stays_vllm_s(tmp_path):
     assert "linear layers (9)" in log
 
 
+@NEEDS_FP8
+@pytest.mark.parametrize("form", ["fp8 weights only", "fp8", "fp8_per_block"])
+def test_fp8_weights_with_exact_inputs_and_those_that_vllm_quantises_as_it_loads(tmp_path, form):
+    folder, options = tmp_path / "model", WHOLE | {"dtype": "bfloat16", "enforce_eager": True}
+    model = miniature(folder, "qwen3", **BLOCKS_OF_128)
+    if is_written := form == "fp8 weights only":
+        checkpoints.compressed_tensors("FP8_DYNAMIC", rounds_inputs=False)(
+            folder, tmp_path / "fp8", torch.tensor(PROMPTS[:1])
+        )
+    options |= {"quantization": None if is_written else form}
+    ((ours,), log), ((theirs,), _) = (
+        engine.run(tmp_path / "fp8" if is_written else folder, [REQUESTS], **options | {"attention_backend": backend})
+        for backend in ("SUREFOOT", "CUSTOM")
+    )
+    assert largest_error(model, PROMPTS, ours) < 2 * largest_error(model, PROMPTS, theirs) < 1.5
+    assert "fp8 linear layers (8)" in log
+    assert ("rounding to fp8" in log) != is_written
+
+
 def test_a_spawned_engine_knows_the_flag(tmp_path):
     spawned = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
     assert FUSED_ROPE in assert_like_transformers(miniature(tmp_path, "llama"), tmp_path, spawned)
@@ -124,7 +144,7 @@ def test_lora(tmp_path):
     assert FUSED_ROPE in log
 
 
-@pytest.mark.parametrize("form", ["bfloat16", "compressed-tensors static"])
+@pytest.mark.parametrize("form", ["bfloat16", pytest.param("compressed-tensors static", marks=NEEDS_FP8)])
 def test_weights_are_reloaded_and_on_a_gpu_after_sleep(tmp_path, form):
     folders = []
     for name in ("first", "second"):
@@ -142,7 +162,7 @@ def test_weights_are_reloaded_and_on_a_gpu_after_sleep(tmp_path, form):
     assert largest_error(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "second"), PROMPTS, second) < 0.3
 
 
-@pytest.mark.parametrize("form", ["bfloat16", "compressed-tensors blocks"])
+@pytest.mark.parametrize("form", ["bfloat16", pytest.param("compressed-tensors blocks", marks=NEEDS_FP8)])
 def test_with_batch_invariance_prompts_give_the_same_bits_alone_batched_and_chunked(tmp_path, form):
     sizes = BLOCKS_OF_128 | ({"hidden_size": 2048, "intermediate_size": 6144} if engine.HAS_GPU else {})
     miniature(tmp_path / "model", "qwen3", **sizes)

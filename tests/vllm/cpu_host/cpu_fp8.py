@@ -24,6 +24,7 @@ class Blocks(_Anywhere, linear.Fp8BlockLinearKernel):
 
 
 def _scaled_fp8_quant(x, scale):
+    scale = x.abs().max().float()[None] / 448 if scale is None else scale
     return (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
 
 
