@@ -16,19 +16,19 @@ openai = pytest.importorskip("openai")
 pytest.importorskip("prometheus_fastapi_instrumentator", reason="only the server needs it")
 
 
-def flags():
-    for name, value in engine.ARGUMENTS.items():
+def flags(backend):
+    for name, value in (engine.ARGUMENTS | {"attention_backend": backend}).items():
         yield f"--{name.replace('_', '-')}"
         if value is not True:
             yield value if isinstance(value, str) else json.dumps(value)
 
 
 @pytest.fixture
-def client(tmp_path):
+def client(tmp_path, attention_backend):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", SMOLLM, *flags()]
+    command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", SMOLLM, *flags(attention_backend)]
     with (tmp_path / "log").open("w") as log:
         address = ["--host", "127.0.0.1", "--port", str(port)]
         server = subprocess.Popen([*command, *address], env=engine.environment(), stdout=log, stderr=log)
@@ -49,7 +49,8 @@ def client(tmp_path):
 
 
 @pytest.mark.hub
-def test_it_streams_an_answer_and_a_seeded_request_repeats_itself(client, tmp_path):
+@pytest.mark.parametrize("attention_backend", ["CUSTOM", "SUREFOOT"])
+def test_it_streams_an_answer_and_a_seeded_request_repeats_itself(client, tmp_path, attention_backend):
     def ask(question, **options):
         messages = [{"role": "user", "content": question}]
         chunks = client.chat.completions.create(model=SMOLLM, messages=messages, stream=True, max_tokens=10, **options)
@@ -60,4 +61,6 @@ def test_it_streams_an_answer_and_a_seeded_request_repeats_itself(client, tmp_pa
     assert "Paris" in "".join(answer)
     first, again, other = ("".join(ask("Tell me a story.", temperature=1.5, top_p=0.95, seed=s)) for s in (1, 1, 2))
     assert first == again != other
-    assert "Surefoot: attention" in (tmp_path / "log").read_text()
+    log = (tmp_path / "log").read_text()
+    assert "Surefoot: attention" in log
+    assert ("Surefoot serves" in log) == (attention_backend == "SUREFOOT")
