@@ -67,9 +67,8 @@ class Report:
     settings: list[SettingReport] = field(default_factory=list)
     coverage: list[Coverage] = field(default_factory=list)
     operations: list[Operation] = field(default_factory=list)
-    notes: list[str] = field(
-        default_factory=list
-    )  # on what is left out or not tried, which attention and sampling do not need
+    # On what is left out or not tried, which attention and sampling do not need.
+    notes: list[str] = field(default_factory=list)
     stale_tuning: list[StaleResult] = field(default_factory=list)
     stats: dict[str, int] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)  # each would make serving fail

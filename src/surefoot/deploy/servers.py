@@ -25,6 +25,11 @@ class Server(StrEnum):
     LIBRARY = "library"  # Transformers, or any program that makes its own specs
 
 
+def is_covered(model_type: str, dtype: torch.dtype) -> bool:
+    """Whether such a model can do without torch.compile. In float32 its linear layers stay vLLM's."""
+    return model_type in UNCOMPILED_FAMILIES and dtype != torch.float32
+
+
 def vllm_dtype(model_type: str, stated: torch.dtype) -> torch.dtype:
     """What its ``--dtype auto`` makes of the config's, on every GPU that the plugin takes."""
     return stated if stated == torch.float16 and model_type not in _OVERFLOW_IN_FLOAT16 else torch.bfloat16

@@ -12,7 +12,7 @@ import torch
 
 from surefoot import checks
 from surefoot.deploy.config_file import FILE_NAME, local_path
-from surefoot.deploy.servers import UNCOMPILED_FAMILIES
+from surefoot.deploy.servers import is_covered
 from surefoot.devices import Gpu
 from surefoot.ops.model import Model, Weights
 
@@ -58,7 +58,7 @@ def start_up_of(name: str, model: Model, tp: int, gpu: Gpu | None) -> StartUp:
 
 def _is_compiled(model: Model) -> bool:
     model_type = model.architecture.model_type
-    return model_type not in _QWEN3_5 and (model_type not in UNCOMPILED_FAMILIES or model.dtype == torch.float32)
+    return model_type not in _QWEN3_5 and not is_covered(model_type, model.dtype)
 
 
 def _as_vllm_takes(name: str) -> str:

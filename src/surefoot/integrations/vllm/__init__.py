@@ -14,7 +14,7 @@ _UNCOMPILED = "_surefoot_needs_no_compiling"
 
 
 def register() -> None:
-    """Names the backends. Nothing else is imported, and nothing behaves otherwise, unless a flag or a setting asks."""
+    """Names the backends. No operator is imported, and nothing behaves otherwise, unless a flag or a setting asks."""
     try:
         from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 

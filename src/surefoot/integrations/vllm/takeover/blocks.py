@@ -32,14 +32,14 @@ class GatedMlp(Block):
     def __init__(self, module: Any, activation: small.Activation, hands_over: bool) -> None:
         super().__init__(module)
         self._activate = activation
-        self._feeds = module.down_proj if hands_over and linear.rounds(module.down_proj) else None
+        self.feeds = module.down_proj if hands_over and linear.rounds(module.down_proj) else None
 
     @property
     def first(self) -> Any:
         return self.module.gate_up_proj
 
     def __call__(self, x: Tensor | Rounded) -> Tensor:
-        return product(self.module.down_proj, self._activate(product(self.first, x), self._feeds))
+        return product(self.module.down_proj, self._activate(product(self.first, x), self.feeds))
 
 
 class Attention(Block):

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import torch
 from vllm.config.vllm import OptimizationLevel
 
-from surefoot.deploy.servers import UNCOMPILED_FAMILIES
+from surefoot.deploy.servers import is_covered
 
 
 def needs_no_compiling(vllm_config: Any) -> bool:
@@ -20,7 +19,6 @@ def needs_no_compiling(vllm_config: Any) -> bool:
         is_default
         and not asks_for_compiling
         and model is not None
-        and model.hf_config.model_type in UNCOMPILED_FAMILIES
-        and model.dtype != torch.float32
+        and is_covered(model.hf_config.model_type, model.dtype)
         and vllm_config.lora_config is None
     )

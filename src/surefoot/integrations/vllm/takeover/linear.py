@@ -75,9 +75,8 @@ def take_over(layer: Any, vllm_config: Any) -> str | None:
     elif found := _fp8_product(layer):
         holder, name, product = found
         setattr(holder, name, product)
-        if (
-            holder is method and name == "fp8_linear"
-        ):  # under batch invariance these pass over a kernel they do not know
+        # Under batch invariance these methods pass over a kernel that they do not know.
+        if holder is method and name == "fp8_linear":
             method.apply, method.use_marlin = product.apply_weights, False
         vars(layer).pop("_input_quant_key", None)
     else:

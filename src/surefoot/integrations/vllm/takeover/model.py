@@ -64,13 +64,19 @@ def _fuse(model: nn.Module, report: Report, hands_over: bool) -> None:
             else:
                 report.leave(f"{name}'s RoPE", "its steps are not those that the fused kernel takes")
         elif activation := recognition.activation_of_gated_mlp(module):
-            module.forward = blocks.GatedMlp(module, activation, hands_over)
-            report.fused += {"activations with the rounding to fp8": hands_over and linear.rounds(module.down_proj)}
-        elif any(isinstance(child.forward, blocks.Block) for child in module.children()):
-            for norm, reader in recognition.norms_that_only_feed_a_block(module) if hands_over else ():
-                if linear.rounds(reader.first):
-                    small.ours(norm).feeds = reader.first
-                    report.fused["norms with the rounding to fp8"] += 1
+            module.forward = mlp = blocks.GatedMlp(module, activation, hands_over)
+            if mlp.feeds is not None:
+                report.fused["activations with the rounding to fp8"] += 1
+        elif inner := [child.forward for child in module.children() if isinstance(child.forward, blocks.Block)]:
+            if hands_over and any(linear.rounds(each.first) for each in inner):
+                _let_norms_round(module, report)
             if recognition.is_transformers_layer(module):
                 module.forward = blocks.TransformersLayer(module)
                 report.fused["residual adds with norms"] += 1
+
+
+def _let_norms_round(layer: nn.Module, report: Report) -> None:
+    for norm, reader in recognition.norms_that_only_feed_a_block(layer):
+        if linear.rounds(reader.first):
+            small.ours(norm).feeds = reader.first
+            report.fused["norms with the rounding to fp8"] += 1

@@ -17,7 +17,6 @@ from surefoot.integrations.vllm.takeover.blocks import product
 from surefoot.integrations.vllm.takeover.probe import TOKENS, noise
 
 _POSITIONS = 5, 70_000, 3_000_000  # some models scale q only far into a context
-_ROPE_METHODS = "forward", "forward_native", "forward_cuda"
 _SILUS = torch.nn.SiLU, SiLUActivation
 _WIDTH = 16  # of the hidden states, which no stand-in minds
 
@@ -43,13 +42,9 @@ def attention_block(module: Any) -> blocks.Attention | None:
 
 
 def _is_native_attention(module: Any, stand_ins: dict[Any, Any]) -> bool:
-    rope = getattr(module, "rotary_emb", None)
-    is_plain = all(getattr(type(rope), name, None) is getattr(RotaryEmbedding, name) for name in _ROPE_METHODS)
-    if (
-        rope is None
-        or not is_plain
-        or (rope.head_size, rope.cos_sin_cache.dtype) != (module.attn.head_size, module.attn.dtype)
-    ):
+    rope: Any = getattr(module, "rotary_emb", None)
+    is_plain = small.computes_as(rope, RotaryEmbedding) and type(rope).forward is RotaryEmbedding.forward
+    if not is_plain or (rope.head_size, rope.cos_sin_cache.dtype) != (module.attn.head_size, module.attn.dtype):
         return False
     x, positions = noise("x", TOKENS, _WIDTH), torch.tensor(_POSITIONS, device="cpu")
 
@@ -145,7 +140,7 @@ def norms_that_only_feed_a_block(module: Any) -> list[tuple[Any, blocks.Block]]:
 
 
 def _readers_of(norm: Any, module: Any) -> list[blocks.Block]:
-    """None if the layer fails, or lets the result go anywhere else."""
+    """Empty if the layer fails, or lets the result go anywhere else."""
     marker, readers, x = object(), [], noise("x", TOKENS, len(norm.weight))
 
     def stand_in(child: Any) -> Callable[..., Any]:

@@ -24,7 +24,7 @@ class Norm:
         """Built at the first call, and again if the weight has moved."""
         norm, weight = self._norm, self._module.weight
         if norm is None or norm.weight.data_ptr() != weight.data_ptr() or norm.dtype != dtype:
-            is_gemma, eps = _computes_as(self._module, layernorm.GemmaRMSNorm), self._module.variance_epsilon
+            is_gemma, eps = computes_as(self._module, layernorm.GemmaRMSNorm), self._module.variance_epsilon
             norm = self._norm = RMSNorm(weight, eps=eps, zero_centered=is_gemma, dtype=dtype)
         return norm
 
@@ -63,11 +63,11 @@ def take_over(module: Any) -> str | None:
     if ours(module):
         return None
     is_plain = getattr(module, "has_weight", True) and getattr(module, "variance_size_override", None) is None
-    if is_plain and (_computes_as(module, layernorm.RMSNorm) or _computes_as(module, layernorm.GemmaRMSNorm)):
+    if is_plain and (computes_as(module, layernorm.RMSNorm) or computes_as(module, layernorm.GemmaRMSNorm)):
         module._forward_method = Norm(module)
-    elif _computes_as(module, activation.SiluAndMul):
+    elif computes_as(module, activation.SiluAndMul):
         module._forward_method = Activation("silu")
-    elif _computes_as(module, activation.GeluAndMul):
+    elif computes_as(module, activation.GeluAndMul):
         module._forward_method = Activation(_GELUS[module.approximate])
     else:
         return f"it has no kernel for this {type(module).__name__}"
@@ -80,7 +80,7 @@ def ours(module: Any) -> Any:
     return method if isinstance(method, (Norm, Activation)) else None
 
 
-def _computes_as(module: Any, kind: Any) -> bool:
+def computes_as(module: Any, kind: Any) -> bool:
     """A subclass may have a formula of its own."""
     methods = "forward_native", "forward_cuda"
     return isinstance(module, kind) and all(getattr(type(module), name) is getattr(kind, name) for name in methods)

@@ -39,7 +39,7 @@ class ElementwiseBackend(Backend[ElementwiseSpec], ABC):
     def __init__(self, spec: ElementwiseSpec, device: torch.device) -> None:
         self.spec = spec
 
-    def can_round(self, room: Room, *inputs: Tensor | None) -> bool:
+    def can_round(self, room: Room, x: Tensor, *others: Tensor | None) -> bool:
         """Whether its results for these may go to a linear layer's room, in the place of a tensor."""
         return False
 

@@ -44,16 +44,18 @@ class TritonBackend(ElementwiseBackend):
         (self._launch,), self._constants = load(device, [variant]), variant.constants
         self._twin = TorchBackend(spec, device)
 
-    def can_round(self, room: Room, *inputs: Tensor | None) -> bool:
+    def can_round(self, room: Room, x: Tensor, *others: Tensor | None) -> bool:
         """A program must have a token to itself, and for a token's one scale it must see the whole row."""
         try:
-            (width,) = {each.shape[-1] for each in inputs if each is not None and _rows(each)}
+            for each in (x, *others):
+                if each is not None:
+                    _start(each)
         except _Misaligned:
             return False
         _, _, group_stride, static_scale = room.quantized
         if self.spec.operation == NORM:
             return bool(self._constants.ROWS == 1)
-        return bool(group_stride or static_scale or width <= self._constants.WIDTH)
+        return bool(group_stride or static_scale or x.shape[-1] <= self._constants.WIDTH)
 
     def norm(self, x: Tensor, residual: Tensor | None, gains: Gains, out: Tensor | Room, sums: Tensor | None) -> None:
         tokens, heads = len(x), x.shape[1] if x.ndim == 3 else 1
@@ -107,7 +109,7 @@ def _start(tensor: Tensor) -> int:
 
 def _rows(tensor: Tensor) -> tuple[int, int, int]:
     """`Rows`. A matrix has only head 0, so its second stride may be anything that keeps the promise."""
-    strides = tensor.stride() if tensor.ndim > 1 else (0, 0)
+    strides = tensor.stride()
     return _start(tensor), strides[0] & -VECTOR, strides[1] & -VECTOR
 
 
