@@ -1,10 +1,12 @@
 """Every operator's kernels compile for every kind of GPU, with none present, and fit it."""
 
 import re
+import subprocess
 from dataclasses import replace
 
 import pytest
 import torch
+import triton
 
 from surefoot.devices import GPUS
 from surefoot.ops import operators
@@ -102,3 +104,16 @@ def test_what_popular_models_run_on_an_h100_has_not_begun_to_spill(operator, mod
     spills = {variant.describe(): spilled_bytes(each.binary, tmp_path) for variant, each in found}
     for kernel, size in spills.items():
         assert size <= sum(known for pattern, known in KNOWN_SPILLS.items() if re.match(pattern, kernel)), kernel
+
+
+def test_attention_s_kernels_find_their_own_first_instruction_on_an_h100(tmp_path):
+    variants = [
+        each for each in chosen_variants(REQUIRED[0], QWEN, GPUS["h100"]) if each.function in ("attend", "combine")
+    ]
+    assert len(variants) == 3
+    for variant, found in zip(variants, finder.find(variants, GPUS["h100"]), strict=True):
+        (tmp_path / "cubin").write_bytes(found.binary.image)
+        code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, tmp_path / "cubin"], text=True)
+        (label,) = re.findall(r"LEPC R\d+, `\((\S+)\)", code)
+        assert re.search(rf"^{re.escape(label)}:\n(\S+:\n)*\s+/\*0000\*/", code, re.MULTILINE), variant.describe()
+        assert "GLOBALTIMER" not in code

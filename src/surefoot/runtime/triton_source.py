@@ -3,7 +3,6 @@
 import importlib
 import os
 import pickle
-import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -15,11 +14,11 @@ from triton.experimental.gluon._runtime import GluonASTSource
 
 from surefoot.errors import BundleError
 from surefoot.runtime import lifetime
+from surefoot.runtime.amending import amended_cubin, amended_ptx
 from surefoot.runtime.store import Binary
 from surefoot.runtime.variant import Variant
 
 _TENSOR_MEMORY_COLUMNS = 512  # of an SM, from sm100 on
-_AMENDMENT = re.compile(r"// amend (.+) to (.+)\n((?:(?!.*(?:// amend|\bbra\b)|\$L__).*\n)*)")
 
 
 def jit_function(variant: Variant) -> Any:
@@ -64,20 +63,10 @@ def compile_for_driver(variant: Variant, arch: str) -> Any:
 
 
 def binary_of(kernel: Any) -> bytes:
-    """A comment ``// amend PATTERN to REPLACEMENT`` changes the next match, which must come before any branch."""
-    ptx, amendments = _AMENDMENT.subn(_amended, kernel.asm.get("ptx", ""))
-    if not amendments:
-        return bytes(kernel.kernel)
-    target = kernel.metadata.target
-    return bytes(make_backend(target).make_cubin(ptx, kernel.metadata._asdict(), kernel.metadata, target.arch))
-
-
-def _amended(comment: re.Match[str]) -> str:
-    pattern, replacement, code = comment.groups()
-    code, found = re.subn(pattern, replacement, code, count=1)
-    if not found:
-        raise BundleError(f"Triton {triton.__version__} wrote no instruction like {pattern} where one was expected")
-    return code
+    source, image, metadata = kernel.asm.get("ptx", ""), kernel.kernel, kernel.metadata
+    if (ptx := amended_ptx(source)) != source:
+        image = make_backend(metadata.target).make_cubin(ptx, metadata._asdict(), metadata, metadata.target.arch)
+    return amended_cubin(bytes(image), ptx)
 
 
 def _build(variant: Variant, arch: str) -> Binary:

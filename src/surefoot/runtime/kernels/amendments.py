@@ -1,7 +1,7 @@
 """Instructions that Gluon 3.6 lacks.
 
 Inline assembly cannot supply them, since Gluon gives it no address in shared memory. So each is written as its nearest
-relative, after a comment that tells `triton_source` how to amend that in the PTX.
+relative, after a comment that tells `amending` how to amend that in the PTX.
 """
 
 from triton.experimental import gluon

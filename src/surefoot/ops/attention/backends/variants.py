@@ -102,7 +102,9 @@ def _attend(spec: AttentionSpec, tiling: Tiling, tilings: Tilings, gpu: Gpu) -> 
 def _combine(spec: AttentionSpec, gpu: Gpu) -> Variant:
     dims = padded_dim(spec.head_dim)
     vectors = min(16 if spec.batch_invariant else 32, _ELEMENTS_PER_PROGRAM // dims)
-    constants = args.CombineConstants(spec.head_dim, dims, vectors, spec.batch_invariant, gpu.has_pdl)
+    constants = args.CombineConstants(
+        spec.head_dim, dims, vectors, spec.batch_invariant, gpu.has_pdl, gpu.arch == "sm90"
+    )
     declared = parameters(v_scale=_SCALE) + _shared_with_combine(spec)
     return Variant(f"{KERNELS}.combine", "combine", declared, constants, strict=spec.batch_invariant)
 

@@ -171,6 +171,7 @@ class CombineConstants(NamedTuple):
     VECTORS: int  # heads' worth of partial results that a program loads at once
     INVARIANT: bool
     PDL: bool
+    PREFETCH_CODE: bool
 
 
 class AppendConstants(NamedTuple):

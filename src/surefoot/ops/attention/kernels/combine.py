@@ -41,6 +41,7 @@ from surefoot.ops.attention.kernels.worklist import (
     with_keys,
 )
 from surefoot.runtime.kernels.common import INF
+from surefoot.runtime.kernels.own_code import prefetch_own_code
 from surefoot.runtime.kernels.pdl import pdl_launch_dependents, pdl_wait
 
 
@@ -60,6 +61,8 @@ def combine(
 
     Grid: any; the programs take the work in turn. One with none leaves without waiting, to make room on its SM.
     """
+    if C.PREFETCH_CODE:
+        prefetch_own_code()
     pdl_launch_dependents(C.PDL)
     decode, prefill = load_counts(work, DECODE), load_counts(work, PREFILL)
     arguments = v_scale, table, mask_args, out, lse, sizes, work, score_args

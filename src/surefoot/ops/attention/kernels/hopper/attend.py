@@ -36,6 +36,7 @@ from surefoot.ops.attention.kernels.hopper.scheduler import SCHEDULER_WARPS, sch
 from surefoot.ops.attention.kernels.hopper.shared_state import new_shared_state
 from surefoot.ops.attention.kernels.hopper.upcast import upcast
 from surefoot.ops.attention.kernels.scheduler import NO_WORK, first_work, open_queues
+from surefoot.runtime.kernels.own_code import prefetch_own_code
 from surefoot.runtime.kernels.pdl import pdl_sync
 from surefoot.runtime.kernels.pipeline import Pipeline, new_barriers, new_pipeline
 from surefoot.runtime.kernels.swizzle import new_matrices
@@ -62,6 +63,7 @@ def attend(
     C: HopperConstants,
 ) -> None:
     """Computes and writes what the portable `attend` does. Grid: the persistent workers."""
+    prefetch_own_code()
     queues = open_queues(work, choice, sizes, C)
     CONSUMERS: gl.constexpr = C.BLOCK_M // _WG_ROWS
     dtype: gl.constexpr = q.base.dtype.element_ty
