@@ -14,8 +14,10 @@ from surefoot.ops.attention.api import engine
 from surefoot.ops.elementwise.api import engine as elementwise_engine
 from surefoot.ops.linear.api import engine as linear_engine
 from surefoot.ops.linear.backends import kernel_backend
+from surefoot.ops.moe.api import engine as moe_engine
+from surefoot.ops.moe.backends import kernel_call as moe_call
 from surefoot.ops.sampling.api import engine as sampling_engine
-from surefoot.runtime import loader
+from surefoot.runtime import chain, loader
 from tests.support import HAS_GPU
 
 collect_ignore = [] if importlib.util.find_spec("vllm") else ["vllm"]  # `make test-vllm` installs it
@@ -107,6 +109,7 @@ def backend(request):
 def nothing_loaded(monkeypatch):
     caches = engine._engine, engine.record_rows, sampling_engine.engine_for, loader.load_once
     caches += linear_engine.engine_for, kernel_backend._launchers, elementwise_engine.engine_for
+    caches += moe_engine.engine_for, moe_call._route_chain, chain._loaded
     monkeypatch.setattr(loader, "_kernels", {})
     monkeypatch.setattr(engine, "ENGINES", {})
     for cache in caches:

@@ -1,4 +1,4 @@
-"""GPU kernels for LLM serving: linear layers, norms, paged attention and token sampling.
+"""GPU kernels for LLM serving: linear layers, experts, norms, paged attention and token sampling.
 
 The public names are those below, ``surefoot.integrations.transformers.register``, and ``__all__`` of the modules in
 ``surefoot.compat``. All others are private.
@@ -15,6 +15,7 @@ __all__ = [
     "AttentionSpec",
     "Batch",
     "BundleError",
+    "Experts",
     "GatedActivation",
     "InputError",
     "KVCache",
@@ -35,6 +36,7 @@ __all__ = [
     "logprobs",
     "merge_attention",
     "paged_attention",
+    "route",
     "sample",
     "stats",
     "verify_draft",
@@ -56,6 +58,8 @@ if TYPE_CHECKING:
     from surefoot.ops.limits import Limits
     from surefoot.ops.linear.api.layer import Linear
     from surefoot.ops.linear.weight import Weight
+    from surefoot.ops.moe.api.layer import Experts
+    from surefoot.ops.moe.api.routing import route
     from surefoot.ops.sampling.api.functions import filter_logits, logprobs, sample, verify_draft
     from surefoot.ops.sampling.api.server import Sampler
     from surefoot.ops.sampling.results import Logprobs, Verified
@@ -65,6 +69,7 @@ else:
     _HOMES = {
         "AttentionSpec": "ops.attention.spec",
         "Batch": "ops.attention.batch",
+        "Experts": "ops.moe.api.layer",
         "GatedActivation": "ops.elementwise.api.activation",
         "KVCache": "ops.attention.api.cache",
         "Limits": "ops.limits",
@@ -81,6 +86,7 @@ else:
         "logprobs": "ops.sampling.api.functions",
         "merge_attention": "ops.attention.api.merge",
         "paged_attention": "ops.attention.api.one_call",
+        "route": "ops.moe.api.routing",
         "sample": "ops.sampling.api.functions",
         "stats": "runtime.loader",
         "verify_draft": "ops.sampling.api.functions",

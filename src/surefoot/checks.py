@@ -48,6 +48,25 @@ def unit_stride(name: str, value: torch.Tensor) -> None:
         raise InputError(f"{name} has strides {list(value.stride())}; the last must be 1. Use .contiguous().")
 
 
+def separate_rows(name: str, matrix: torch.Tensor) -> None:
+    """For one that is written to."""
+    if not matrix.is_contiguous():
+        unit_stride(name, matrix)
+        if len(matrix) > 1 and matrix.stride(0) < matrix.shape[1]:
+            raise InputError(f"{name} has strides {list(matrix.stride())}, so its rows overlap. Use .contiguous().")
+
+
+def layer_input(x: torch.Tensor, width: int, wanted: torch.dtype, device: torch.device, max_tokens: int) -> None:
+    if isinstance(x, torch.Tensor) and x.dtype != wanted and x.dtype in FLOATS:
+        found = dtype_name(x.dtype)
+        raise InputError(
+            f"x is {found}; convert it to {dtype_name(wanted)}, or build the layer with dtype=torch.{found}."
+        )
+    tensor("x", x, ("tokens", width), (wanted,), device)
+    if len(x) > max_tokens:
+        raise InputError(f"x has {len(x)} tokens, and max_tokens is {max_tokens}. Split x or raise the limit.")
+
+
 def dtype(name: str, value: object, allowed: Sequence[torch.dtype]) -> None:
     if value not in allowed:
         found = dtype_name(value) if isinstance(value, torch.dtype) else repr(value)

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 ATTENTION_BACKENDS = ("auto", "hopper", "triton", "torch")
 SAMPLER_BACKENDS = ELEMENTWISE_BACKENDS = ("auto", "triton", "torch")
-LINEAR_BACKENDS = ("auto", "hopper", "triton", "torch")
+LINEAR_BACKENDS = EXPERTS_BACKENDS = ("auto", "hopper", "triton", "torch")
 
 _SWITCHES = dict.fromkeys(("1", "on", "true", "yes"), True) | dict.fromkeys(("0", "off", "false", "no"), False)
 _SIZE = re.compile(r"(?P<number>\d{1,20}(?:\.\d{1,20})?)\s*(?:(?P<prefix>[kmgt])(?P<suffix>ib?|b)?|b)?", re.ASCII)
@@ -106,6 +106,7 @@ def _paths(text: str) -> tuple[Path, ...]:
 ATTENTION = Setting("SUREFOOT_ATTENTION", _choice(ATTENTION_BACKENDS), "auto")
 SAMPLER = Setting("SUREFOOT_SAMPLER", _choice(SAMPLER_BACKENDS), "auto")
 LINEAR = Setting("SUREFOOT_LINEAR", _choice(LINEAR_BACKENDS), "auto")
+EXPERTS = Setting("SUREFOOT_EXPERTS", _choice(EXPERTS_BACKENDS), "auto")
 ELEMENTWISE = Setting("SUREFOOT_ELEMENTWISE", _choice(ELEMENTWISE_BACKENDS), "auto")
 #: A ceiling on each attention workspace. The plan splits less to fit under it.
 WORKSPACE_BYTES: Setting[int | None] = Setting(
@@ -131,6 +132,7 @@ ALL: tuple[Setting[Any], ...] = (
     SAMPLER,
     LINEAR,
     ELEMENTWISE,
+    EXPERTS,
     WORKSPACE_BYTES,
     BUNDLE,
     RECORD,

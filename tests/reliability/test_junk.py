@@ -17,6 +17,7 @@ from surefoot.ops.attention.backends.tensors import block_table_of
 from tests.attention.scenario import Scenario
 from tests.elementwise.cases import E4M3, RopeCase, randn
 from tests.linear.case import FORMATS, Case
+from tests.moe.case import Case as ExpertsCase
 from tests.reliability import cases
 from tests.reliability.bounds import checked_accesses
 from tests.sampling.rows import KINDS, make_row
@@ -117,6 +118,27 @@ def test_linear(block, seeds):
             with watched():
                 case.layer(backend, max_tokens=tokens, batch_invariant=dice.random() < 0.3)(x)
             getattr(torch, DEVICE).synchronize()  # where a fault would be raised
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_experts(block, seeds):
+    for seed in seeds:
+        with cases.seeded(seed) as dice:
+            tokens, count = (1 + cases.spread(dice, most) for most in ((900, 24) if HAS_GPU else (6, 4)))
+            sizes = (16 + 16 * cases.spread(dice, 40 if HAS_GPU else 9) for _ in range(2))
+            activation, top_k = dice.choice(["silu", "relu2"]), dice.randint(1, min(count, 9))
+            case = ExpertsCase(FORMATS[seed * 3 % len(FORMATS)], count, top_k, *sizes, activation=activation)
+            x, ids, weights = (spoilt(dice, each, count, count + 1) for each in case.inputs(tokens))
+            places = dice.choice([None, spoilt(dice, ints(range(count)), count)])
+            logits, bias = (spoilt(dice, randn(*shape).float()) for shape in ((tokens, count), (count,)))
+            backend = dice.choice(["auto", "auto", "triton"]) if HAS_GPU else "triton"
+            groups = dice.choice([each for each in range(1, count + 1) if not count % each])
+            rule = {"bias": dice.choice([None, bias]), "groups": groups, "top_groups": -(-top_k * groups // count)}
+            with watched():
+                experts = case.layer(backend, max_tokens=tokens, expert_map=places)
+                experts(x, ids, weights)
+                experts.from_logits(x, logits, **rule)
+            getattr(torch, DEVICE).synchronize()
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

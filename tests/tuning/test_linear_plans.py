@@ -10,7 +10,7 @@ import surefoot as sf
 from surefoot.devices import GPUS, gpu_of, resolve
 from surefoot.ops.linear.api import engine
 from surefoot.ops.linear.backends.kernel_backend import Kernels
-from surefoot.ops.linear.backends.tuned import BANDS, fastest, name_of
+from surefoot.ops.linear.backends.tuned import BANDS, fastest
 from surefoot.ops.linear.catalogue import catalogue
 from surefoot.ops.linear.operator import OPERATOR
 from surefoot.ops.linear.spec import E4M3, LinearSpec
@@ -49,7 +49,7 @@ def test_a_stored_winner_runs_within_its_band_alone(cache, launched):
     winner = SUBJECT.candidates()[-1].name
     store(cache, SUBJECT, winner)
     linear = checked_layer(1, 8, 9)
-    assert [name_of(plan) == winner for plan in launched] == [True, True, False]
+    assert [plan.name == winner for plan in launched] == [True, True, False]
     assert "1 to 8 tokens are tuned: 8.0 µs" in linear.explain()
 
 
@@ -64,7 +64,7 @@ def test_a_winner_is_passed_over_at_a_count_that_it_cannot_serve():
     spec, band = LinearSpec(n=4096, k=4096), BANDS[2]
     few, many = (WITH_PLANS["triton"].plans(spec, GPUS["h100"], tokens) for tokens in band)
     only_for_few = next(plan for plan in few if plan not in many)
-    winners = {band: Measured(name_of(only_for_few), "")}
+    winners = {band: Measured(only_for_few.name, "")}
     assert (fastest(few, band.least, winners), fastest(many, band.most, winners)) == (only_for_few, many[0])
 
 

@@ -16,6 +16,7 @@ NAMES = (
     "sampling",
     "linear",
     "elementwise",
+    "moe",
 )
 
 

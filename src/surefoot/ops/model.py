@@ -28,6 +28,15 @@ class LinearLayer(NamedTuple):
     fp8: Fp8Weights | None = None  # else the weights have the model's dtype
 
 
+class ExpertsLayer(NamedTuple):
+    experts: int
+    top_k: int
+    hidden: int
+    width: int
+    gated: bool = True
+    fp8: Fp8Weights | None = None
+
+
 class Weights(Enum):
     """The kinds of format that a server treats differently."""
 
@@ -64,5 +73,7 @@ class Model:
     vllm_flags: tuple[str, ...] = ()  # what vLLM must be started with
     linear: Mapping[LinearLayer, int] = field(default_factory=dict)  # counted like ``attention``
     unread_linear: tuple[str, ...] = ()  # what is not in ``linear``, each as a phrase with the reason
+    experts: Mapping[ExpertsLayer, int] = field(default_factory=dict)  # likewise, both
+    unread_experts: tuple[str, ...] = ()
     architecture: Architecture = field(default_factory=Architecture, compare=False)
     also: tuple["Model", ...] = ()  # the other ways in which it may be run, whose kernels are wanted too

@@ -75,6 +75,11 @@ class Backends(Generic[Kind]):
     def named_by_setting(self) -> str:
         return self.setting.get() if self.setting else "auto"
 
+    def default_for(self, spec: object, gpu: Gpu) -> str:
+        """The setting's if it can serve, else the fastest that can."""
+        able = [each.name for each in self.supporting(spec, gpu)]
+        return named if (named := self.named_by_setting()) in able else able[0]
+
     def choose(self, asked: str, fits: Mapping[str, Fit], measured: Measured | None = None) -> Choice:
         """The one asked for, else the setting's, else the one that tuning found fastest, else the first that suits."""
         if asked == "auto":

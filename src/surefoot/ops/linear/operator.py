@@ -61,8 +61,7 @@ class LinearLayers(Operator[LinearSpec, SampleLayer]):
         return check_linear(server)
 
     def subjects(self, spec: LinearSpec, gpu: Gpu) -> Sequence[Subject]:
-        able = [each.name for each in BACKENDS.supporting(spec, gpu)]
-        return subjects_for(spec, gpu, named if (named := BACKENDS.named_by_setting()) in able else able[0])
+        return subjects_for(spec, gpu, BACKENDS.default_for(spec, gpu))
 
     def benchmarks(self) -> Sequence[Suite]:
         from surefoot.ops.linear.bench.suites import SUITES

@@ -27,15 +27,19 @@ _ENGINES: dict[str, Engine] = {}
 
 
 def choose_backend(asked: str, spec: LinearSpec, values: Tensor) -> Choice:
-    fits = BACKENDS.fits(spec, gpu_of(values.device))
-    if not is_aligned(values):
-        misaligned = Fit(
-            f"the weight has strides {list(values.stride())} and starts at {values.data_ptr():#x}, and the kernels "
-            "read only rows that are contiguous and aligned to 16 bytes"
-        )
-        fits |= {name: misaligned for name, fit in fits.items() if name != "torch" and not fit.unsupported_reason}
-    choice = BACKENDS.choose(asked, fits)
+    choice = BACKENDS.choose(asked, if_aligned(BACKENDS.fits(spec, gpu_of(values.device)), "the weight", values))
     return choose_after_tuning(lambda: choice, lambda gpu, _: subjects_for(spec, gpu, choice.name), values.device)
+
+
+def if_aligned(fits: dict[str, Fit], name: str, values: Tensor) -> dict[str, Fit]:
+    """Else only PyTorch can serve."""
+    if is_aligned(values):
+        return fits
+    misaligned = Fit(
+        f"{name} has strides {list(values.stride())} and starts at {values.data_ptr():#x}, and the kernels read only "
+        "rows that are contiguous and aligned to 16 bytes"
+    )
+    return fits | {each: misaligned for each, fit in fits.items() if each != "torch" and not fit.unsupported_reason}
 
 
 @functools.cache

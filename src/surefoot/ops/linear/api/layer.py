@@ -65,7 +65,7 @@ class Linear:
         if bias is not None:
             checks.tensor("bias", bias, (spec.n,), list(dict.fromkeys((dtype, torch.float32))), self.device)
             bias = bias.detach()
-        static_scale = None if input_scale is None else _input_scale(input_scale, fp8_inputs, self.device)
+        scale = static_scale("input_scale", input_scale, fp8_inputs, self.device)
         check_start_up()
         self._choice = engine.choose_backend(backend, spec, weight._stored.values)
         self.backend, self.workspace_bytes = self._choice.name, 0
@@ -74,7 +74,7 @@ class Linear:
             need = f"this layer needs {size}. Allocate Linear.workspace_needed(...), or lower max_tokens."
             workspace = take_workspace(workspace, size, self.device, need)
         self._engine = engine.engine_for(self.backend, spec, self._limit, self.device)
-        self._layer = Layer(weight._stored, bias, static_scale, workspace)
+        self._layer = Layer(weight._stored, bias, scale, workspace)
         self._multiply = self._engine.backend.bind(self._layer)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -110,7 +110,7 @@ class Linear:
         spec, dtype, device = self._spec, self.dtype, self.device
         shape = x.shape if isinstance(x, torch.Tensor) else ()
         if len(shape) != 2 or shape[1] != spec.k or shape[0] > self._limit or x.dtype != dtype or x.device != device:
-            self._refuse(x)
+            checks.layer_input(x, spec.k, dtype, device, self._limit)  # only to word the error
         tokens, is_compiling = shape[0], torch.compiler.is_compiling()
         if out is None:
             n = self._layer.weight.values.shape[0]  # with dynamic shapes, Inductor loses the symbol of `spec.n`
@@ -153,22 +153,11 @@ class Linear:
         self._multiply.from_rounded(x.room, out)
         return out
 
-    def _refuse(self, x: torch.Tensor) -> None:
-        """Words the error, once the call's quick comparisons have found one."""
-        if isinstance(x, torch.Tensor) and x.dtype != self.dtype and x.dtype in checks.FLOATS:
-            found, wanted = checks.dtype_name(x.dtype), checks.dtype_name(self.dtype)
-            raise InputError(f"x is {found}; convert it to {wanted}, or build the layer with dtype=torch.{found}.")
-        checks.tensor("x", x, ("tokens", self._spec.k), (self.dtype,), self.device)
-        raise InputError(f"x has {len(x)} tokens, and max_tokens is {self._limit}. Split x or raise the limit.")
-
     def _check_out(self, out: torch.Tensor, tokens: int) -> None:
         shape = tokens, self._spec.n
         if not isinstance(out, torch.Tensor) or (out.shape, out.dtype, out.device) != (shape, self.dtype, self.device):
             checks.tensor("out", out, shape, (self.dtype,), self.device)
-        if not out.is_contiguous():
-            checks.unit_stride("out", out)
-            if tokens > 1 and out.stride(0) < shape[1]:
-                raise InputError(f"out has strides {list(out.stride())}, so its rows overlap. Use .contiguous().")
+        checks.separate_rows("out", out)
 
 
 def _surely_overlap(x: torch.Tensor, out: torch.Tensor) -> bool:
@@ -200,9 +189,13 @@ def _spec_of(weight: Weight, dtype: torch.dtype, fp8_inputs: bool, batch_invaria
     )
 
 
-def _input_scale(scale: float | torch.Tensor, fp8_inputs: bool, device: torch.device) -> torch.Tensor:
+def static_scale(
+    name: str, scale: float | torch.Tensor | None, fp8_inputs: bool, device: torch.device
+) -> torch.Tensor | None:
+    if scale is None:
+        return None
     if not fp8_inputs:
-        raise InputError("input_scale is given, but without fp8_inputs=True x is never rounded; make the two agree.")
+        raise InputError(f"{name} is given, but without fp8_inputs=True x is never rounded; make the two agree.")
     if not isinstance(scale, torch.Tensor):
-        checks.number("input_scale", scale, torch.finfo(torch.float32).tiny)
-    return single_scale("input_scale", scale, device)
+        checks.number(name, scale, torch.finfo(torch.float32).tiny)
+    return single_scale(name, scale, device)

@@ -55,9 +55,10 @@ class LinearBackend(Backend[LinearSpec], ABC):
     def bind(self, layer: Layer) -> Multiply: ...
 
 
-def is_aligned(matrix: torch.Tensor) -> bool:
-    """Whether TMA and 16-byte loads can read its rows."""
-    return matrix.stride(1) == 1 and not (matrix.data_ptr() | row_stride(matrix) * matrix.itemsize) & 15
+def is_aligned(matrices: torch.Tensor) -> bool:
+    """Whether TMA and 16-byte loads can read the rows of one, or of a stack."""
+    strides = row_stride(matrices) | (matrices.stride(1) if matrices.dim() > 2 else 0)
+    return matrices.stride(-1) == 1 and not (matrices.data_ptr() | strides * matrices.itemsize) & 15
 
 
 def row_stride(matrix: torch.Tensor) -> int:

@@ -83,7 +83,7 @@ class KernelBackend(LinearBackend):
         items = schedule.token_tiles * schedule.row_tiles * schedule.splits
         launcher, cluster = self._launchers[plan.tile, schedule.splits > 1, is_rounded], plan.tile.cluster
         grids = {
-            "quantize": quantize_grid(spec, tokens),
+            "quantize": quantize_grid(spec, tokens, quantize_width(spec)),
             "gemm": (min(items, plan.programs // cluster) if plan.programs else items, cluster),
             "combine": (tokens, ceil_div(spec.n, COMBINE_COLUMNS)),
         }

@@ -1,6 +1,5 @@
 """One layer's call on a backend with kernels."""
 
-from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -8,6 +7,7 @@ import torch
 from surefoot.ops.linear.backends import cublas
 from surefoot.ops.linear.backends.base import Layer, Room, TakesRounded, row_stride
 from surefoot.ops.linear.backends.plans import Plan
+from surefoot.ops.linear.backends.tuned import describe_plans
 from surefoot.ops.linear.backends.variants import rounds_inputs
 from surefoot.ops.linear.backends.workspace import STAGED_TOKENS, Layout, lay_out
 from surefoot.ops.linear.kernels.arguments import Schedule, Sizes
@@ -91,18 +91,8 @@ class Kernels(TakesRounded):
         launcher(grids, values)
 
     def describe(self) -> list[str]:
-        """At powers of two. Between them the plan may differ."""
-        backend, spec = self._backend, self._backend.spec
-        counts = dict.fromkeys(min(1 << power, backend.max_tokens) for power in range(25))
-        lines = []
-        for how, run in groupby(counts, self._describe):
-            first, *others = run
-            span = f"{first:,} to {others[-1]:,} tokens" if others else f"{first:,} token{'s' * (first > 1)}"
-            lines.append(f"at {span}: {how}")
-        lines += (f"{band.describe()} are tuned: {found.evidence}" for band, found in backend.winners.items())
-        if spec.fp8_inputs and not rounds_inputs(spec, backend.gpu):
-            lines.append(f"x is not rounded, since {backend.gpu.name} cannot multiply e4m3")
-        return lines
+        backend = self._backend
+        return describe_plans(self._describe, backend.max_tokens, backend.winners, backend.spec, backend.gpu)
 
     def _describe(self, tokens: int) -> str:
         if self._cublas and self._backend.uses_cublas(tokens):

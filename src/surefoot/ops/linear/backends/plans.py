@@ -1,6 +1,6 @@
 """A plan: how a product with some number of tokens is cut up, and on which tile."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from surefoot.ops.linear.backends.workspace import MAX_PARTIALS
 from surefoot.ops.linear.kernels.arguments import EVICT_FIRST, EVICT_NORMAL, MAX_SPLITS, Schedule
@@ -39,6 +39,11 @@ class Plan(NamedTuple):
     rows: int  # of the weight in a tile
     splits: int = 1  # of k, at most
     programs: int | None = None  # if they are persistent
+
+    @property
+    def name(self) -> str:
+        tile: Any = self.tile  # a named tuple
+        return f"tile={'/'.join(str(int(field)) for field in tile)}, rows={self.rows}, splits={self.splits}"
 
     def schedule(self, spec: LinearSpec, tokens: int) -> Schedule:
         columns = round_up(ceil_div(spec.k, self.splits), self.tile.stage_columns(spec))

@@ -47,12 +47,12 @@ def rounds_inputs(spec: LinearSpec, gpu: Gpu) -> bool:
 def gemm_parameters(spec: LinearSpec, gpu: Gpu) -> Parameters:
     """`quantize` takes the first three, so every chain of kernels takes its values in this order."""
     return parameters(
-        x=_aligned_matrix(spec.dtype),
+        x=aligned_matrix(spec.dtype),
         quantized=quantized_parameter(gpu),
         sizes=Sizes(I32, I32, Type("i32", K_MULTIPLE)),
         out=Output(pointer(spec.dtype), I64, pointer(torch.float32, 16)),
         schedule=Schedule(I32, Type("i32", BOX_MULTIPLE), I32, I32, I32, Type("i32", K_MULTIPLE), I32, I32),
-        weight=_aligned_matrix(stored_dtype(spec.weight_dtype, gpu)),
+        weight=aligned_matrix(stored_dtype(spec.weight_dtype, gpu)),
         block_scales=BlockScales(_FLOATS, I64, I64),
         channels=Channels(_FLOATS, I64, pointer(spec.dtype), _FLOATS, I64),
     )
@@ -67,8 +67,7 @@ def quantize_width(spec: LinearSpec) -> int:
     return next((width for width in QUANTIZE_WIDTHS if spec.block_scales or spec.k <= width), QUANTIZE_WIDTHS[-1])
 
 
-def quantize_grid(spec: LinearSpec, tokens: int) -> Grid:
-    width = quantize_width(spec)
+def quantize_grid(spec: LinearSpec, tokens: int, width: int) -> Grid:
     sharing = max(1, width // round_up(spec.k, SCALE_BLOCK)) if spec.block_scales else 1
     return ceil_div(tokens, sharing) * ceil_div(spec.k, width), 1
 
@@ -91,5 +90,5 @@ def _some_parameters(spec: LinearSpec, gpu: Gpu, *names: str) -> Parameters:
     return tuple(each for each in gemm_parameters(spec, gpu) if each[0] in names)
 
 
-def _aligned_matrix(dtype: torch.dtype) -> Any:
+def aligned_matrix(dtype: torch.dtype) -> Any:
     return Matrix(pointer(dtype, 16), stride(16 // dtype.itemsize))

@@ -1,5 +1,7 @@
 """The portable product."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -21,6 +23,16 @@ from surefoot.runtime.kernels.fp8 import from_stored
 from surefoot.runtime.kernels.pdl import pdl_sync
 
 
+class Operand(NamedTuple):
+    """A tile's rows of the weight, or of x."""
+
+    starts: tl.tensor
+    valid: tl.tensor
+    scales: tl.tensor  # optional, where the whole tile has one
+    first_scales: tl.tensor  # the place among those of each row's first, or of the whole tile's
+    scales_step: tl.tensor  # for each 128 columns
+
+
 @triton.jit
 def gemm(
     x: Matrix,
@@ -33,36 +45,17 @@ def gemm(
     channels: Channels,
     C: GemmConstants,
 ) -> None:
-    """``out.T = weight @ x.T``. Grid: the items. Each writes its tile of the result, or of the partial sums.
-
-    The weight is the first operand, so that few tokens waste little of the tensor cores. With fp8, each step's product
-    is scaled and added in float32, since the tensor cores' own sums of fp8 keep only 14 bits.
-    """
+    """``out.T = weight @ x.T``. Grid: the items. Each writes its tile of the result, or of the partial sums."""
     work = work_of(tl.program_id(0), schedule, sizes, 1)
     tokens, rows = work.token + tl.arange(0, C.BLOCK_M), work.row + tl.arange(0, C.BLOCK_N)
     has_token, has_row = tokens < sizes.tokens, rows < sizes.n
-    if C.FP8_INPUTS:
-        inputs = quantized.codes + tokens.to(tl.int64) * sizes.k
-    else:
-        inputs = x.base + tokens * x.stride
-    weights = weight.base + rows * weight.stride
+    block_row = work.row // GROUP * block_scales.row_stride
+    weights = Operand(
+        weight.base + rows * weight.stride, has_row, block_scales.base, block_row, block_scales.column_stride
+    )
+    inputs = inputs_of(x, quantized, tokens, has_token, sizes.k, C)
     pdl_sync(C.PDL)
-
-    acc = tl.zeros([C.BLOCK_N, C.BLOCK_M], tl.float32)
-    for first in range(work.k_start, work.k_stop, C.BLOCK_K):
-        columns = tl.multiple_of(first, C.BLOCK_K) + tl.arange(0, C.BLOCK_K)
-        has_column = columns < sizes.k
-        a = tl.load(weights[:, None] + columns[None, :], has_row[:, None] & has_column[None, :], 0.0)
-        b = tl.load(inputs[None, :] + columns[:, None], has_token[None, :] & has_column[:, None], 0.0)
-        a, b = _in_one_type(a, b, C)
-        if C.FP8_WEIGHTS:
-            block = work.row // GROUP * block_scales.row_stride + first // GROUP * block_scales.column_stride
-            factors = tl.zeros([C.BLOCK_M], tl.float32) + load_or(block_scales.base, block, 1.0)
-            if C.FP8_INPUTS:
-                factors *= tl.load(quantized.scales + first // GROUP * quantized.group_stride + tokens)
-            acc = tl.fma(tl.dot(a, b, input_precision="ieee"), factors[None, :], acc)
-        else:
-            acc = tl.dot(a, b, acc, input_precision="ieee")
+    acc = sum_of_products(weights, inputs, work.k_start, work.k_stop, sizes.k, C)
 
     valid = has_row[:, None] & has_token[None, :]
     if schedule.splits > 1:
@@ -71,6 +64,43 @@ def gemm(
         affine = load_affine(channels, rows, sizes.n)
         results = tl.fma(acc, affine.scale[:, None], affine.bias[:, None])
         tl.store(results_at(out, tokens[None, :], rows[:, None]), results, valid)
+
+
+@triton.jit
+def inputs_of(
+    x: Matrix, quantized: Quantized, tokens: tl.tensor, valid: tl.tensor, k: tl.tensor, C: GemmConstants
+) -> Operand:
+    if C.FP8_INPUTS:
+        starts = quantized.codes + tokens.to(tl.int64) * k
+    else:
+        starts = x.base + tokens * x.stride
+    return Operand(starts, valid, quantized.scales, tokens, quantized.group_stride)
+
+
+@triton.jit
+def sum_of_products(
+    weights: Operand, inputs: Operand, k_start: tl.tensor, k_stop: tl.tensor, k: tl.tensor, C: GemmConstants
+) -> tl.tensor:
+    """``[BLOCK_N, BLOCK_M]``: the weight is the first operand, so that few tokens waste little of the tensor cores.
+
+    With fp8, each step's product is scaled and added in float32, since their own sums of fp8 keep only 14 bits.
+    """
+    acc = tl.zeros([C.BLOCK_N, C.BLOCK_M], tl.float32)
+    for first in range(k_start, k_stop, C.BLOCK_K):
+        columns = tl.multiple_of(first, C.BLOCK_K) + tl.arange(0, C.BLOCK_K)
+        has_column = columns < k
+        a = tl.load(weights.starts[:, None] + columns[None, :], weights.valid[:, None] & has_column[None, :], 0.0)
+        b = tl.load(inputs.starts[None, :] + columns[:, None], inputs.valid[None, :] & has_column[:, None], 0.0)
+        a, b = _in_one_type(a, b, C)
+        if C.FP8_WEIGHTS:
+            places = weights.first_scales + first // GROUP * weights.scales_step
+            factors = tl.load(weights.scales + places) if places.numel > 1 else load_or(weights.scales, places, 1.0)
+            if C.FP8_INPUTS:
+                factors *= tl.load(inputs.scales + inputs.first_scales + first // GROUP * inputs.scales_step)[None, :]
+            acc = tl.fma(tl.dot(a, b, input_precision="ieee"), factors, acc)
+        else:
+            acc = tl.dot(a, b, acc, input_precision="ieee")
+    return acc
 
 
 @triton.jit

@@ -26,23 +26,36 @@ class Groups(NamedTuple):
 
 @triton.jit
 def quantize(x: Matrix, quantized: Quantized, sizes: Sizes, C: QuantizeConstants) -> None:
-    """Writes the codes and the scales. Grid: the slices of WIDTH columns, of each token in turn.
-
-    Short rows share a program, unless it must find a whole row's maximum.
-    """
+    """Writes the codes and the scales. Grid: the slices of WIDTH columns, of each token in turn."""
     pdl_launch_dependents(C.PDL)  # the product fetches its first weights meanwhile
-    GROUPS: tl.constexpr = C.WIDTH // GROUP
-    slices, places = tl.cdiv(sizes.k, C.WIDTH), tl.arange(0, GROUPS)
+    quantize_slice(x, quantized, sizes, tl.program_id(0), C.WIDTH, C.WIDTH == _WIDEST, C.PDL)
+
+
+@triton.jit
+def quantize_slice(
+    x: Matrix,
+    quantized: Quantized,
+    sizes: Sizes,
+    index: tl.tensor,
+    WIDTH: tl.constexpr,
+    LONG_ROWS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Short rows share a slice, unless a token has one scale. Then only with LONG_ROWS may k exceed WIDTH."""
+    GROUPS: tl.constexpr = WIDTH // GROUP
+    slices, places = tl.cdiv(sizes.k, WIDTH), tl.arange(0, GROUPS)
     sharing = tl.where(scales_by_token(quantized), 1, tl.maximum(1, GROUPS // tl.cdiv(sizes.k, GROUP)))
-    token, first = tl.program_id(0) // slices * sharing, tl.program_id(0) % slices * C.WIDTH
+    token, first = index // slices * sharing, index % slices * WIDTH
     tokens, groups = token + places // (GROUPS // sharing), first // GROUP + places % (GROUPS // sharing)
     has_group = (tokens < tl.minimum(token + sharing, sizes.tokens)) & (groups * GROUP < sizes.k)
     columns = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-    pdl_wait(C.PDL)
+    pdl_wait(PDL)
     values = tl.load(x.base + tokens[:, None] * x.stride + columns, has_group[:, None] & (columns < sizes.k), 0.0)
     amax = tl.zeros([], tl.float32)
     if scales_by_token(quantized):
-        amax = _amax_of_token(x.base + token * x.stride, values, first, sizes.k)
+        if LONG_ROWS:
+            amax = _amax_of_other_slices(x.base + token * x.stride, first, sizes.k, WIDTH)
+        amax = tl.maximum(amax, amax_of(values, None))
     store_rounded(quantized, values, amax, Groups(tokens, groups, has_group), sizes.k)
 
 
@@ -94,11 +107,9 @@ def codes_of(values: tl.tensor, scales: tl.tensor, dtype: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def _amax_of_token(row: tl.tensor, own: tl.tensor, first: tl.tensor, k: tl.tensor) -> tl.tensor:
-    """``own`` is the slice that starts at ``first``. Only a very long row has others."""
+def _amax_of_other_slices(row: tl.tensor, first: tl.tensor, k: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     amax = tl.zeros([], tl.float32)
-    if own.numel == _WIDEST:
-        for other in range(0, k - _WIDEST, _WIDEST):
-            columns = tl.multiple_of(tl.where(other < first, other, other + _WIDEST), _WIDEST) + tl.arange(0, _WIDEST)
-            amax = tl.maximum(amax, amax_of(tl.load(row + columns, columns < k, 0.0), 0))
-    return tl.maximum(amax, amax_of(own, None))
+    for other in range(0, k - WIDTH, WIDTH):
+        columns = tl.multiple_of(tl.where(other < first, other, other + WIDTH), WIDTH) + tl.arange(0, WIDTH)
+        amax = tl.maximum(amax, amax_of(tl.load(row + columns, columns < k, 0.0), 0))
+    return amax

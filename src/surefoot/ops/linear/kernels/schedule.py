@@ -23,6 +23,18 @@ def item_count(schedule: Schedule) -> tl.tensor:
 
 @triton.jit
 def work_of(item: tl.tensor, schedule: Schedule, sizes: Sizes, BOXES: tl.constexpr) -> Work:
+    tile, split = _divmod(item, schedule.splits)
+    token_tile, row_tile = tile_of(tile, schedule.token_tiles, schedule.row_tiles, schedule.band)
+    k_start = split * schedule.split_columns
+    k_stop = tl.minimum(k_start + schedule.split_columns, sizes.k)
+    row = (row_tile * tl.num_programs(1) + tl.program_id(1)) * schedule.rows  # the grid's second axis is a cluster
+    return Work(token_tile * BOXES * schedule.box_tokens, row, split, k_start, k_stop)
+
+
+@triton.jit
+def tile_of(
+    index: tl.tensor, token_tiles: tl.tensor, row_tiles: tl.tensor, band: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """A band of token tiles passes over the weight before the next begins, so that items in flight share their reads.
 
             weight rows
@@ -31,14 +43,9 @@ def work_of(item: tl.tensor, schedule: Schedule, sizes: Sizes, BOXES: tl.constex
             8 10 12 14     band 1
             9 11 13 15
     """
-    tile, split = _divmod(item, schedule.splits)
-    band, place = _divmod(tile, schedule.band * schedule.row_tiles)
-    first = band * schedule.band
-    row_tile, token_tile = _divmod(place, tl.minimum(schedule.band, schedule.token_tiles - first))
-    k_start = split * schedule.split_columns
-    k_stop = tl.minimum(k_start + schedule.split_columns, sizes.k)
-    row = (row_tile * tl.num_programs(1) + tl.program_id(1)) * schedule.rows  # the grid's second axis is a cluster
-    return Work((first + token_tile) * BOXES * schedule.box_tokens, row, split, k_start, k_stop)
+    passed, place = _divmod(index, band * row_tiles)
+    row_tile, token_tile = _divmod(place, tl.minimum(band, token_tiles - passed * band))
+    return passed * band + token_tile, row_tile
 
 
 @triton.jit

@@ -1,33 +1,24 @@
 """What is tuned for a spec: the plan for each band of token counts, on the backend that serves it."""
 
-from dataclasses import dataclass
-
 import torch
 
 from surefoot.devices import Gpu
-from surefoot.errors import SurefootError
 from surefoot.ops.linear.backends import BACKENDS
 from surefoot.ops.linear.backends.kernel_backend import KernelBackend
-from surefoot.ops.linear.backends.tuned import BANDS, Band, Winners, name_of
+from surefoot.ops.linear.backends.plans import Plan
+from surefoot.ops.linear.backends.tuned import BANDS, Winners
 from surefoot.ops.linear.spec import LinearSpec
-from surefoot.ops.linear.tuning.probe import probe_for
-from surefoot.runtime.backends import Measured
-from surefoot.tuning import timing
-from surefoot.tuning.subject import Candidate, Subject, Trial, stored
+from surefoot.ops.linear.tuning.bands import BandSubject, stored_winners
+from surefoot.ops.linear.tuning.probe import Probe, probe_for
+from surefoot.tuning.subject import Subject
 
-DEFAULT = "default"
-_MOST_OTHERS = 6  # plans to try beside the default
 WITH_PLANS: dict[str, type[KernelBackend]] = {each.name: each for each in BACKENDS if issubclass(each, KernelBackend)}
 
 
-@dataclass(frozen=True)
-class PlanSubject:
-    """Timed in graphs, at both ends of the band. The candidates are those of its upper end."""
-
-    spec: LinearSpec
-    gpu: Gpu
-    backend: str
-    band: Band
+class PlanSubject(BandSubject[LinearSpec]):
+    @property
+    def kind(self) -> type[KernelBackend]:
+        return WITH_PLANS[self.backend]
 
     @property
     def title(self) -> str:
@@ -37,28 +28,11 @@ class PlanSubject:
     def bucket(self) -> str:
         return f"{self.spec.n} x {self.spec.k}, {self.spec.describe_format()}, {self.band.describe()}"
 
-    def candidates(self) -> list[Candidate]:
-        spec, gpu, backend = self.spec, self.gpu, WITH_PLANS[self.backend]
-        plans = backend.plans(spec, gpu, self.band.most, spec.has_aligned_results)
-        _, *others = {name_of(plan): plan for plan in plans}.items()
-        return [
-            Candidate(DEFAULT, tuple(backend.variants(spec, gpu))),
-            *(Candidate(name, (backend.gemm_variant(spec, plan.tile, gpu),)) for name, plan in others[:_MOST_OTHERS]),
-        ]
+    def plans(self) -> list[Plan]:
+        return self.kind.plans(self.spec, self.gpu, self.band.most, self.spec.has_aligned_results)
 
-    def try_out(self, default: str, candidate: str, device: torch.device) -> Trial:
-        spec, band, trial = self.spec, self.band, Trial([], [])
-        winners = ({band: Measured(name, "on trial")} for name in (default, candidate))
-        backends = [WITH_PLANS[self.backend](spec, band.most, device, each) for each in winners]
-        probe = probe_for(spec, device)
-        for tokens in band:
-            calls = [probe.bind(backend, tokens) for backend in backends]
-            results = [probe.checked(call) for call in calls]
-            if spec.batch_invariant and not torch.equal(*results):
-                raise SurefootError("other bits than the default's, which batch invariance forbids")
-            for times, time in zip(trial, timing.race(calls, probe.layers, device, self.gpu.is_real), strict=True):
-                times.append(time)
-        return trial
+    def probe(self, device: torch.device) -> Probe:
+        return probe_for(self.spec, device)
 
 
 def subjects_for(spec: LinearSpec, gpu: Gpu, backend: str) -> list[Subject]:
@@ -71,6 +45,4 @@ def subjects_for(spec: LinearSpec, gpu: Gpu, backend: str) -> list[Subject]:
 
 
 def winners_for(spec: LinearSpec, gpu: Gpu, backend: str) -> Winners:
-    """Only where the default lost."""
-    found = {band: stored(PlanSubject(spec, gpu, backend, band)) for band in BANDS}
-    return {band: each for band, each in found.items() if each and each.winner != DEFAULT}
+    return stored_winners(PlanSubject(spec, gpu, backend, band) for band in BANDS)

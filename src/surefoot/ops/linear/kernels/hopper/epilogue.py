@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from surefoot.ops.linear.kernels.arguments import Channels, Output, Schedule, Sizes
 from surefoot.ops.linear.kernels.epilogue import Affine, has_affine, load_affine, partials_at, results_at
 from surefoot.ops.linear.kernels.hopper.arguments import STORE_COLUMNS, HopperConstants
-from surefoot.ops.linear.kernels.hopper.waves import WAVE, first_of_wave
+from surefoot.ops.linear.kernels.hopper.waves import WAVE, first_of_wave, in_pieces
 from surefoot.ops.linear.kernels.schedule import Work
 from surefoot.runtime.kernels.gluon_compat import barrier, tma_store
 from surefoot.runtime.kernels.swizzle import new_matrices
@@ -121,7 +121,7 @@ def _write_by_tma(
         scale, bias = gl.convert_layout(affine.scale, BY_ROW)[None, :], gl.convert_layout(affine.bias, BY_ROW)[None, :]
         accs = [gl.fma(acc, scale, bias) for acc in accs]
     for wave in gl.static_range(len(accs)):
-        pieces = _in_pieces(accs[wave].to(buffers.dtype))
+        pieces = in_pieces(accs[wave].to(buffers.dtype), _STORE_COLUMNS)
         gl.static_assert(C.WAVES * len(pieces) % C.STORE_STAGES == 0)
         for piece in gl.static_range(len(pieces)):
             buffer = buffers.index((wave * len(pieces) + piece) % C.STORE_STAGES)
@@ -132,13 +132,3 @@ def _write_by_tma(
             barrier()
             token = work.token + (RANK * C.WAVES + wave) * to.schedule.box_tokens
             tma_store(to.descriptor, [token, work.row + piece * _STORE_COLUMNS], buffer)
-
-
-@gluon.jit
-def _in_pieces(results: gl.tensor) -> gl.tuple:
-    """From left to right, each narrow enough for one store. No element leaves its thread."""
-    if results.shape[1] > _STORE_COLUMNS:
-        left, right = results.reshape([WAVE, 2, results.shape[1] // 2]).permute((0, 2, 1)).split()
-        return _in_pieces(left) + _in_pieces(right)
-    else:
-        return (results,)

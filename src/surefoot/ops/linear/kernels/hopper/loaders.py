@@ -16,7 +16,7 @@ from surefoot.runtime.kernels.multicast import tma_load_to_pair
 from surefoot.runtime.kernels.pdl import pdl_sync
 from surefoot.runtime.kernels.pipeline import consumer_wait, producer_acquire
 
-_STEP_BYTES = gl.constexpr(128)  # of a row of the weight
+STEP_BYTES = gl.constexpr(128)  # of a row of the weight
 
 
 @gluon.jit
@@ -43,9 +43,9 @@ def load_weights(
             if C.FP8_WEIGHTS and is_given(block_scales.base):
                 blocks = first // GROUP + gl.arange(0, C.STEPS, gl.BlockedLayout([1], [32], [1], [0]))
                 row = block_scales.base + gl.minimum(work.row, sizes.n - 1) // GROUP * block_scales.row_stride
-                target = stage_scales(stages.block_scales, stages, n)
-                _copy_scales(target, row + blocks * block_scales.column_stride, blocks * GROUP < sizes.k, full)
-            expect_bytes(full, C.STEPS * _STEP_BYTES * schedule.rows)
+                target = stage_scales(stages.weight_scales, stages, n)
+                copy_scales(target, row + blocks * block_scales.column_stride, blocks * GROUP < sizes.k, full)
+            expect_bytes(full, C.STEPS * STEP_BYTES * schedule.rows)
             for step in gl.static_range(C.STEPS):
                 target = stages.weights.data.index(step_index(stages, n, step, C))
                 hint_next_load(schedule.weight_policy)
@@ -64,7 +64,7 @@ def load_inputs(
 ) -> None:
     ROW_BYTES: gl.constexpr = C.BLOCK_K * stages.inputs.data.dtype.primitive_bitwidth // 8
     SCALES: gl.constexpr = C.STEPS * C.PADDED_M
-    gl.static_assert(not C.CLUSTERS or ROW_BYTES == _STEP_BYTES, "a shared load must be one TMA copy")
+    gl.static_assert(not C.CLUSTERS or ROW_BYTES == STEP_BYTES, "a shared load must be one TMA copy")
     places = gl.arange(0, SCALES, gl.BlockedLayout([4 if SCALES > 64 else 1], [32], [1], [0]))
     in_tile = places // C.BOX_M % (C.PADDED_M // C.BOX_M) * schedule.box_tokens + places % C.BOX_M
     n = gl.to_tensor(0)
@@ -78,7 +78,7 @@ def load_inputs(
             if C.FP8_INPUTS and is_new:
                 groups, tokens = first // GROUP + places // C.PADDED_M, work.token + in_tile
                 scales = quantized.scales + groups * quantized.group_stride + tokens
-                _copy_scales(stage_scales(stages.input_scales, stages, n), scales, groups * GROUP < sizes.k, full)
+                copy_scales(stage_scales(stages.input_scales, stages, n), scales, groups * GROUP < sizes.k, full)
             expect_bytes(full, C.STEPS * C.BOXES * ROW_BYTES * gl.minimum(schedule.box_tokens, sizes.tokens))
             for box in gl.static_range(C.STEPS * C.BOXES):
                 target = stages.inputs.data.index(step_index(stages, n, 0, C) * C.BOXES + box)
@@ -105,7 +105,7 @@ def prefetch_first_weights(weight: Matrix, sizes: Sizes, schedule: Schedule, C: 
 
 
 @gluon.jit
-def _copy_scales(
+def copy_scales(
     target: gl.shared_memory_descriptor, scales: gl.tensor, valid: gl.tensor, full: gl.shared_memory_descriptor
 ) -> None:
     """The stage is not full until they have arrived. Those past the last column are 0."""

@@ -26,7 +26,7 @@ class Stages(NamedTuple):
 
     weights: Pipeline  # [steps, BLOCK_N, BLOCK_K]
     inputs: Pipeline  # [steps * boxes, BOX_M, BLOCK_K]
-    block_scales: gl.shared_memory_descriptor | tuple[()]  # [STAGES, STEPS], with fp8 weights
+    weight_scales: gl.shared_memory_descriptor | tuple[()]  # [STAGES, STEPS * (1 or BLOCK_N)], with fp8 weights
     input_scales: gl.shared_memory_descriptor | tuple[()]  # [STAGES, STEPS * PADDED_M], with fp8 inputs
 
 
@@ -34,11 +34,16 @@ class Stages(NamedTuple):
 def new_stages(weight_dtype: gl.constexpr, input_dtype: gl.constexpr, C: HopperConstants) -> Stages:
     weight_steps = new_matrices(weight_dtype, C.STAGES * C.STEPS, C.BLOCK_N, C.BLOCK_K)
     input_steps = new_matrices(input_dtype, C.STAGES * C.STEPS * C.BOXES, C.BOX_M, C.BLOCK_K)
-    block_scales = gl.allocate_shared_memory(gl.float32, [C.STAGES, C.STEPS], _PLAIN) if C.FP8_WEIGHTS else ()
-    scales = gl.allocate_shared_memory(gl.float32, [C.STAGES, C.STEPS * C.PADDED_M], _PLAIN) if C.FP8_INPUTS else ()
+    block_scales = new_scales(1, C) if C.FP8_WEIGHTS else ()
+    scales = new_scales(C.PADDED_M, C) if C.FP8_INPUTS else ()
     weights = new_pipeline(weight_steps, C.STAGES, 1 if C.PACED else 2, C.CONSUMERS * (1 + C.CLUSTERS))
     inputs = Pipeline(input_steps, new_barriers(C.STAGES, 1) if C.PACED else weights.full, weights.empty)
     return Stages(weights, inputs, block_scales, scales)
+
+
+@gluon.jit
+def new_scales(EACH_STEP: gl.constexpr, C: HopperConstants) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(gl.float32, [C.STAGES, C.STEPS * EACH_STEP], _PLAIN)
 
 
 @gluon.jit

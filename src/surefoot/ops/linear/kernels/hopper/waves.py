@@ -20,6 +20,16 @@ def first_of_wave(rank: int, waves: int, wave: int) -> int:
 
 
 @gluon.jit
-def new_accumulators(operands: gl.constexpr, C: HopperConstants) -> gl.tuple:
-    zeros = gl.zeros([WAVE, C.MMA_COLUMNS], gl.float32, mma_layout(C.MMA_COLUMNS, operands))
+def new_accumulators(operands: gl.constexpr, COLUMNS: gl.constexpr, C: HopperConstants) -> gl.tuple:
+    zeros = gl.zeros([WAVE, COLUMNS], gl.float32, mma_layout(COLUMNS, operands))
     return (zeros, zeros) if C.WAVES == 2 else (zeros,)
+
+
+@gluon.jit
+def in_pieces(results: gl.tensor, COLUMNS: gl.constexpr) -> gl.tuple:
+    """A wave's, from left to right, none wider than that. No element leaves its thread."""
+    if results.shape[1] > COLUMNS:
+        left, right = results.reshape([WAVE, 2, results.shape[1] // 2]).permute((0, 2, 1)).split()
+        return in_pieces(left, COLUMNS) + in_pieces(right, COLUMNS)
+    else:
+        return (results,)

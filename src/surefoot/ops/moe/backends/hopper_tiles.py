@@ -1,0 +1,59 @@
+"""The tiles of the Hopper product."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from surefoot.ops.linear.kernels.hopper.arguments import MMA_ROWS
+from surefoot.ops.linear.spec import LinearSpec
+from surefoot.ops.moe.kernels.hopper.arguments import LOADER_REGISTERS
+from surefoot.runtime.variant import ceil_div, round_up
+
+
+class HopperTile(NamedTuple):
+    """`HopperConstants` says what each field means."""
+
+    chunks: tuple[int, ...]
+    consumers: int
+    steps: int
+    stages: int
+    registers: int
+    in_flight: int = 1
+    records: int = 8
+    gatherer_registers: int = 56
+
+    @property
+    def capacity(self) -> int:
+        return sum(self.chunks)
+
+    @property
+    def block_n(self) -> int:
+        return self.consumers * MMA_ROWS
+
+    @property
+    def mean_registers(self) -> int:
+        """What each thread is launched with, before the warpgroups trade."""
+        groups = [self.registers] * self.consumers + [self.gatherer_registers, LOADER_REGISTERS]
+        return round_up(ceil_div(sum(groups), len(groups)), 8)
+
+
+_T = HopperTile
+DENSE = (
+    _T((16,), 2, 2, 6, 96),
+    _T((32, 32), 2, 2, 4, 120),
+    _T((128, 32), 2, 1, 5, 200, records=4, gatherer_registers=72),
+    _T((128, 64, 64), 2, 1, 4, 200, records=4, gatherer_registers=72),
+)
+FP8 = (
+    _T((16,), 2, 2, 5, 112, 2),
+    _T((32, 32), 2, 2, 4, 168, 2),
+    _T((64, 32, 32), 2, 2, 3, 200, 2, 4, 72),
+)
+WIDENED = (
+    _T((16,), 2, 2, 5, 168, 2),
+    _T((64,), 2, 1, 6, 168),
+    _T((128,), 2, 1, 4, 200, records=4, gatherer_registers=72),
+)
+
+
+def tiles_for(side: LinearSpec) -> Sequence[HopperTile]:
+    return FP8 if side.fp8_inputs else WIDENED if side.is_fp8 else DENSE

@@ -1,0 +1,110 @@
+"""What the two backends with kernels share: a plan for each number of tokens, and its two chains of kernels."""
+
+import functools
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from surefoot.devices import Gpu, gpu_of
+from surefoot.ops.linear.backends.tuned import Winners, fastest
+from surefoot.ops.linear.backends.variants import quantize_grid, quantize_variant, quantize_width, rounds_inputs
+from surefoot.ops.linear.kernels.arguments import QUANTIZE_WIDTHS
+from surefoot.ops.linear.spec import LinearSpec
+from surefoot.ops.moe.backends.base import Chosen, ExpertsBackend, Layer, Mix, Scored
+from surefoot.ops.moe.backends.kernel_call import Kernels, Launch, route_alone
+from surefoot.ops.moe.backends.plans import Load, Plan, Tile
+from surefoot.ops.moe.backends.variants import ROUTE_WIDTHS, combine_variant, plan_variant, route_variant
+from surefoot.ops.moe.backends.workspace import lay_out, planners_for
+from surefoot.ops.moe.kernels.arguments import COMBINE_COLUMNS, ROUNDED_COLUMNS, Schedule
+from surefoot.ops.moe.spec import ExpertsSpec
+from surefoot.runtime import loader
+from surefoot.runtime.chain import Chain, Step
+from surefoot.runtime.variant import Variant, ceil_div, fast_divisor
+
+
+class KernelBackend(ExpertsBackend):
+    @classmethod
+    @abstractmethod
+    def tiles(cls, spec: ExpertsSpec, gpu: Gpu) -> Sequence[Tile]:
+        """They depend on none of the sizes."""
+
+    @classmethod
+    @abstractmethod
+    def gemm_variant(cls, spec: ExpertsSpec, tile: Any, gpu: Gpu) -> Variant: ...
+
+    @classmethod
+    @abstractmethod
+    def plans(cls, spec: ExpertsSpec, gpu: Gpu, load: Load) -> list[Plan]:
+        """Tuning's candidates, with the default first."""
+
+    @classmethod
+    def variants(cls, spec: ExpertsSpec, gpu: Gpu) -> list[Variant]:
+        side, rounded = spec.sides[0], _rounded_type(spec, gpu)
+        variants = [
+            *(route_variant(width, each, gpu) for each in (None, rounded) for width in ROUTE_WIDTHS),
+            plan_variant(True, True, rounded, gpu),
+            plan_variant(True, False, None, gpu),
+            plan_variant(False, True, None, gpu),
+            *(quantize_variant(side, gpu, width) for width in QUANTIZE_WIDTHS if rounded),
+            *(cls.gemm_variant(spec, tile, gpu) for tile in cls.tiles(spec, gpu)),
+            combine_variant(spec.dtype, gpu),
+        ]
+        return list(dict.fromkeys(variants))
+
+    def __init__(
+        self, spec: ExpertsSpec, max_tokens: int, device: torch.device, winners: Winners | None = None
+    ) -> None:
+        super().__init__(spec, max_tokens, device)
+        self.gpu, self.winners = gpu_of(device), winners or {}
+        loader.load(device, self.variants(spec, self.gpu))
+        self.launch_for = functools.cache(self._planned_launch)
+
+    @staticmethod
+    def route(scored: Scored, out: Chosen) -> None:
+        route_alone(scored, out)
+
+    def bind(self, layer: Layer) -> Mix:
+        return Kernels(self, layer)
+
+    def launch_of(self, plan: Plan, load: Load, routes: bool) -> Launch:
+        (first, second), spec, gpu = self.spec.sides, self.spec, self.gpu
+        gemm, schedules = self.gemm_variant(spec, plan.tile, gpu), []
+        for side, divisor in ((first, spec.top_k), (second, 1)):
+            rows, order = plan.rows(load, side.n), (plan.most_tiles(load), plan.band(load), plan.weight_policy(load))
+            schedules.append(Schedule(rows, ceil_div(side.n, rows), *order, side is second, *fast_divisor(divisor)[1:]))
+        items = (each.most_tiles * each.row_tiles for each in schedules)
+        up, down = (Step(gemm, min(count, plan.programs or count)) for count in items)
+        combine = Step(combine_variant(spec.dtype, gpu), load.tokens * ceil_div(spec.hidden, COMBINE_COLUMNS))
+        chains = (
+            Chain(self.device, *self._preparations(plan, load, routes), up),
+            Chain(self.device, *self._rounding(second, load.slots), down, combine),
+        )
+        return Launch(plan, load, chains, (schedules[0], schedules[1]), lay_out(spec, load.tokens))
+
+    def _preparations(self, plan: Plan, load: Load, routes: bool) -> list[Step]:
+        """With few tokens a launch takes longer than its work, so the last of them also rounds x."""
+        gpu, side, planners = self.gpu, self.spec.sides[0], planners_for(load.slots)
+        rounded = _rounded_type(self.spec, gpu)
+        slices = quantize_grid(side, load.tokens, ROUNDED_COLUMNS)[0] if rounded else 0
+        if routes and plan.is_lone(load):
+            return [Step(route_variant(load.choices, rounded, gpu), load.tokens + slices)]
+        routing = [Step(route_variant(load.choices, None, gpu), load.tokens)] * routes
+        if planners == 1:
+            return [*routing, Step(plan_variant(True, True, rounded, gpu), 1 + slices)]
+        count, place = (Step(plan_variant(first, not first, None, gpu), planners) for first in (True, False))
+        return [*routing, count, place, *self._rounding(side, load.tokens)]
+
+    def _rounding(self, side: LinearSpec, rows: int) -> list[Step]:
+        width = quantize_width(side)
+        step = Step(quantize_variant(side, self.gpu, width), quantize_grid(side, rows, width)[0])
+        return [step] * rounds_inputs(side, self.gpu)
+
+    def _planned_launch(self, tokens: int, choices: int, routes: bool) -> Launch:
+        load = Load(tokens, self.spec.top_k, self.spec.experts, choices)
+        return self.launch_of(fastest(self.plans(self.spec, self.gpu, load), tokens, self.winners), load, routes)
+
+
+def _rounded_type(spec: ExpertsSpec, gpu: Gpu) -> torch.dtype | None:
+    return spec.dtype if rounds_inputs(spec.sides[0], gpu) else None

@@ -1,0 +1,65 @@
+"""Declares the kernels' parameters, and the small kernels that both backends use."""
+
+from typing import Any
+
+import torch
+
+from surefoot.devices import Gpu
+from surefoot.ops.linear.backends.variants import aligned_matrix, quantized_parameter
+from surefoot.ops.linear.kernels.arguments import Sizes
+from surefoot.ops.linear.spec import K_MULTIPLE, LinearSpec
+from surefoot.ops.moe.kernels import arguments as args
+from surefoot.runtime.fits import stored_dtype
+from surefoot.runtime.variant import F32, I32, I64, Parameters, Type, Variant, parameters, pointer, stride
+
+KERNELS = "surefoot.ops.moe.kernels"
+#: A token is routed by the first kernel that has room for its logits.
+ROUTE_WIDTHS = 128, 256, 512, 1024
+_INTEGERS, _FLOATS = pointer(torch.int32), pointer(torch.float32)
+_ANY_FLOATS = args.Floats(_FLOATS, I32, I64)
+_ROUTING = args.Routing(_INTEGERS, I64, _FLOATS, I64, I32, I32, I32, _INTEGERS, I32)
+_TILES = args.Tiles(pointer(torch.int32, 16), Type("i32", 16), _INTEGERS)
+_SIZES = Sizes(I32, I32, Type("i32", K_MULTIPLE))  # as `quantize` declares them
+
+
+def gemm_parameters(side: LinearSpec, gpu: Gpu) -> Parameters:
+    weights, step = pointer(stored_dtype(side.weight_dtype, gpu), 16), stride(16 // side.weight_dtype.itemsize)
+    return _inputs(side.dtype, gpu) + parameters(
+        tiles=_TILES,
+        schedule=args.Schedule(Type("i32", args.GROUP_ROWS), I32, I32, I32, I32, I32, I32, I32),
+        results=aligned_matrix(side.dtype),
+        weight=args.Stack(weights, step, step, I32, I32, I32),
+        scales=args.Scales(_FLOATS, I64, I64, I64, I32),
+        bias=_ANY_FLOATS,
+        activation=args.Activation(I32, F32, F32, F32, F32),
+    )
+
+
+def route_variant(choices: int, rounded: torch.dtype | None, gpu: Gpu) -> Variant:
+    """``rounded`` is the type of an x that it rounds too."""
+    width = next(each for each in ROUTE_WIDTHS if choices <= each)
+    rule = args.Rule(I32, I32, I32, I32, F32)
+    declared = parameters(logits=_ANY_FLOATS, choice_bias=_ANY_FLOATS, rule=rule)
+    declared += parameters(padding=args.Padding(pointer(torch.uint8)), routing=_ROUTING, tiles=_TILES)
+    constants = args.RouteConstants(width, rounded is not None, gpu.has_pdl)
+    return _small_kernel("route", declared + _inputs(rounded, gpu), constants, warps=1)
+
+
+def plan_variant(counts: bool, places: bool, rounded: torch.dtype | None, gpu: Gpu) -> Variant:
+    declared = parameters(routing=_ROUTING, tiles=_TILES, counters=args.Counters(_INTEGERS, _INTEGERS, I32))
+    constants = args.PlanConstants(counts, places, rounded is not None, gpu.has_pdl)
+    return _small_kernel("plan", declared + _inputs(rounded, gpu), constants)
+
+
+def combine_variant(dtype: torch.dtype, gpu: Gpu) -> Variant:
+    rows = aligned_matrix(dtype)
+    declared = parameters(routing=_ROUTING, sizes=_SIZES._replace(n=_SIZES.k), results=rows, out=rows)
+    return _small_kernel("combine", declared, args.CombineConstants(gpu.has_pdl))
+
+
+def _inputs(dtype: torch.dtype | None, gpu: Gpu) -> Parameters:
+    return parameters(x=aligned_matrix(dtype or torch.float32), quantized=quantized_parameter(gpu), sizes=_SIZES)
+
+
+def _small_kernel(name: str, declared: Parameters, constants: Any, warps: int = 4) -> Variant:
+    return Variant(f"{KERNELS}.{name}", name, declared, constants, warps, strict=True, max_carveout=True)

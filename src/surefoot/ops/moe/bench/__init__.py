@@ -1,0 +1,1 @@
+"""The cases of experts in `surefoot bench`."""

@@ -1,0 +1,1 @@
+"""The sm90 product, in Gluon. Start with `gemm`."""

@@ -1,0 +1,89 @@
+"""Experts as the commands see them."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from surefoot.devices import Gpu
+from surefoot.errors import InputError
+from surefoot.ops.base import Buffer, Operator
+from surefoot.ops.benchmark import Suite
+from surefoot.ops.limits import Limits
+from surefoot.ops.linear.spec import E4M3
+from surefoot.ops.model import ExpertsLayer, Model
+from surefoot.ops.moe.backends import BACKENDS
+from surefoot.ops.moe.backends.workspace import lay_out
+from surefoot.ops.moe.catalogue import catalogue
+from surefoot.ops.moe.self_test import SHAPE, SampleLayer, check_experts
+from surefoot.ops.moe.spec import ExpertsSpec
+from surefoot.ops.moe.tuning.subjects import subjects_for
+from surefoot.tuning.subject import Subject
+
+
+class MixtureOfExperts(Operator[ExpertsSpec, SampleLayer]):
+    name = "moe"
+    server_name = "experts"
+    spec_type = ExpertsSpec
+    backends = BACKENDS
+    is_optional = shares_workspace = True
+
+    def specs_for(self, model: Model) -> Mapping[ExpertsSpec, int]:
+        found = ((_spec_of(layer, model), count) for layer, count in model.experts.items())
+        specs = Counter({spec: count for spec, count in found if isinstance(spec, ExpertsSpec)})
+        for other in model.also:
+            specs |= Counter(self.specs_for(other))
+        return specs
+
+    def left_out(self, model: Model) -> Sequence[str]:
+        reasons = (_spec_of(layer, model) for layer in model.experts)
+        return *model.unread_experts, *(f"the experts ({each})" for each in reasons if isinstance(each, str))
+
+    def describe(self, spec: ExpertsSpec) -> str:
+        return spec.sides[0].describe_format()
+
+    def stand_in(self, spec: ExpertsSpec) -> ExpertsSpec:
+        shape: dict[str, Any] = SHAPE
+        return replace(spec, **shape)
+
+    def catalogue(self, gpu: Gpu) -> Iterable[ExpertsSpec]:
+        return catalogue()
+
+    def memory(self, spec: ExpertsSpec, limits: Limits, gpu: Gpu) -> Sequence[Buffer]:
+        layout = lay_out(spec, limits.max_tokens)
+        return (
+            Buffer("routing", "each token's experts, and each expert's tokens", layout.x_scales),
+            Buffer("activations", "activations, and quantised inputs", layout.results - layout.x_scales),
+            Buffer("results", "the result of each of a token's experts", layout.size - layout.results),
+        )
+
+    def build(self, spec: ExpertsSpec, limits: Limits, device: torch.device) -> SampleLayer:
+        """The limits change no kernel, and no ceiling binds the workspace."""
+        return SampleLayer(spec, device)
+
+    def self_test(self, server: SampleLayer) -> str | None:
+        return check_experts(server)
+
+    def subjects(self, spec: ExpertsSpec, gpu: Gpu) -> Sequence[Subject]:
+        return subjects_for(spec, gpu, BACKENDS.default_for(spec, gpu))
+
+    def benchmarks(self) -> Sequence[Suite]:
+        from surefoot.ops.moe.bench.suites import SUITES
+
+        return SUITES
+
+
+def _spec_of(layer: ExpertsLayer, model: Model) -> ExpertsSpec | str:
+    """Or why there is none."""
+    fields: dict[str, Any] = layer._asdict()
+    fp8 = fields.pop("fp8")
+    format: dict[str, Any] = {"weight_dtype": model.dtype} if fp8 is None else {"weight_dtype": E4M3, **fp8._asdict()}
+    try:
+        return ExpertsSpec(**fields, **format, dtype=model.dtype, batch_invariant=model.batch_invariant)
+    except InputError as error:
+        return str(error).partition(". ")[0].rstrip(".")
+
+
+OPERATOR = MixtureOfExperts()

@@ -1,0 +1,1 @@
+"""The choices that `surefoot tune` can make for a layer of experts."""
