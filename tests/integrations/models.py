@@ -30,6 +30,19 @@ _FEATURES = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},  # learnt positions
 }
 FAMILIES = list(_FEATURES)
+_GROUPED = {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "n_shared_experts": 1, "routed_scaling_factor": 2.5}
+_ROUTED = {"num_experts_per_tok": 3, "moe_intermediate_size": 32}
+_LATENT = {"kv_lora_rank": 16, "q_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 16}
+_MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 16, "n_groups": 2, "chunk_size": 16}
+#: Each stands for a way of routing, or an activation.
+WITH_EXPERTS = {
+    "qwen3_moe": _ROUTED | {"num_experts": 8, "norm_topk_prob": True},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "glm4_moe": _ROUTED | _GROUPED | {"first_k_dense_replace": 0, "attention_bias": True},
+    "deepseek_v3": _ROUTED | _GROUPED | _LATENT | {"first_k_dense_replace": 0, "num_key_value_heads": 4},
+    "nemotron_h": _ROUTED | _GROUPED | _MAMBA | {"moe_shared_expert_intermediate_size": 48},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2},
+}
 
 
 def miniature_config(family, **overrides):

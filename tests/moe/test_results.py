@@ -98,7 +98,11 @@ def test_logits_give_the_bits_of_route_and_then_the_call(backend, form, tokens):
 @pytest.mark.parametrize("tokens", [1, 12])
 def test_a_map_says_which_experts_are_this_layer_s(backend, tokens):
     case, places = Case(experts=3, hidden=32, width=16), ints([-1, 2, -1, 0, 7, 1])
-    experts, x, logits = case.layer(backend, top_k=4, expert_map=places), case.inputs(1)[0].expand(tokens, -1), randn(tokens, 6)
+    experts, x, logits = (
+        case.layer(backend, top_k=4, expert_map=places),
+        case.inputs(1)[0].expand(tokens, -1),
+        randn(tokens, 6),
+    )
     ids, weights = sf.route(logits, top_k=4, backend=backend)
     case.assert_matches(x, places[ids], weights, experts.from_logits(x, logits))
     local, ids[0, :2] = places[ids], ints([6, -1])

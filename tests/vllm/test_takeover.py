@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from surefoot.deploy.servers import UNCOMPILED_FAMILIES
-from tests.integrations.models import miniature_config
+from tests.integrations.models import WITH_EXPERTS, miniature_config
 from tests.support import HAS_HOPPER
 from tests.vllm import checkpoints, engine
 from tests.vllm.checkpoints import NEEDS_FP8
@@ -34,8 +34,8 @@ def miniature(folder, family, **overrides):
         family, **{"head_dim": 64 if engine.HAS_GPU else 16, "initializer_range": 0.1} | overrides
     )
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    for parameter in model.parameters():
-        if parameter.ndim == 1:
+    for name, parameter in model.state_dict().items():
+        if parameter.ndim == 1 or name.endswith("_bias"):
             parameter.data += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(folder)
     return model
@@ -54,7 +54,7 @@ def assert_like_transformers(model, folder, env=None, **arguments):
     return log
 
 
-@pytest.mark.parametrize("family", sorted(UNCOMPILED_FAMILIES))
+@pytest.mark.parametrize("family", sorted(UNCOMPILED_FAMILIES - set(WITH_EXPERTS)))
 def test_a_family_that_is_not_compiled_is_wholly_ours(tmp_path, family):
     options = {"dtype": "bfloat16"} if engine.HAS_GPU and "gemma" in family else {}  # vLLM refuses them float16
     log = assert_like_transformers(
@@ -193,14 +193,6 @@ def test_the_user_may_still_ask_for_torch_compile(tmp_path, form):
     assert largest_error(model, PROMPTS, ours) < 2 * largest_error(model, PROMPTS, theirs) < 1.5
     assert "torch.compile took" in log
     assert "torch.compile fuses it" in log
-
-
-@pytest.mark.gpu
-def test_experts_stay_vllm_s(tmp_path):
-    model = miniature(tmp_path, "qwen3_moe", num_experts=4, num_experts_per_tok=4, moe_intermediate_size=64)
-    log = assert_like_transformers(model, tmp_path, enforce_eager=True)
-    assert re.search(r"leaves to vLLM model.layers.\*.mlp.experts.*: it has no kernels for experts", log)
-    assert FUSED_ROPE in log
 
 
 @pytest.mark.gpu

@@ -15,9 +15,14 @@ VLLM_PAGE_SIZE = 16  # whatever its --block-size: it cuts larger blocks up
 _OVERFLOW_IN_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
 # Of the families, vLLM's code for these surely applies a softcap. For the others that depends on its release.
 _SOFTCAPPED = ("gemma2",)
-#: By the config's outermost model_type. With ``--attention-backend SUREFOOT`` all of such a model's decoder runs on our
-#: operators, so by default vLLM does not compile it.
-UNCOMPILED_FAMILIES = frozenset(("gemma", "gemma2", "gemma3_text", "llama", "mistral", "phi3", "qwen2", "qwen3"))
+#: By the config's outermost model_type. With ``--attention-backend SUREFOOT`` our operators leave torch.compile nothing
+#: to gain in such a model's decoder, so by default vLLM does not compile it.
+UNCOMPILED_FAMILIES = frozenset(
+    (
+        *("gemma", "gemma2", "gemma3_text", "llama", "mistral", "phi3", "qwen2", "qwen3"),
+        *("glm4_moe", "mixtral", "nemotron_h", "qwen3_moe"),
+    )
+)
 
 
 class Server(StrEnum):

@@ -17,9 +17,9 @@ from vllm.platforms import current_platform
 from surefoot.ops.linear.exports import K_MULTIPLE, Linear, Rounded, Weight
 from surefoot.runtime.opaque import opaque
 
-_BLOCK = 128, 128
+BLOCK = 128, 128
 _KERNEL_NAMES = "fp8_linear", "linear_kernel", "kernel"
-_E4M3 = torch.float8_e4m3fn
+E4M3 = torch.float8_e4m3fn
 
 
 class Format(NamedTuple):
@@ -54,7 +54,7 @@ class Product:
 
 def take_over(layer: Any, vllm_config: Any) -> str | None:
     """Returns why it cannot."""
-    method, offload = layer.quant_method, vllm_config.offload_config
+    method = layer.quant_method
     k = (
         layer.embedding_dim
         if hasattr(layer, "embedding_dim")
@@ -64,8 +64,8 @@ def take_over(layer: Any, vllm_config: Any) -> str | None:
         return f"its rows have {k} elements, which is no multiple of {K_MULTIPLE}"
     if layer.params_dtype == torch.float32 and vllm_config.device_config.device.type != "cpu":
         return "cuBLAS is faster in float32"
-    if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
-        return "weights are offloaded to the CPU"
+    if reason := why_offloaded(vllm_config):
+        return reason
     if type(method) in (UnquantizedLinearMethod, UnquantizedEmbeddingMethod):
         product = Product(Format())
         method.apply, method.process_weights_after_loading = (
@@ -83,6 +83,15 @@ def take_over(layer: Any, vllm_config: Any) -> str | None:
         return f"it has no kernel for this layer's {type(getattr(layer, 'scheme', None) or method).__name__}"
     layer.surefoot = product
     return None
+
+
+def why_offloaded(vllm_config: Any) -> str | None:
+    offload = vllm_config.offload_config
+    return (
+        "weights are offloaded to the CPU"
+        if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size
+        else None
+    )
 
 
 def is_fp8(layer: Any) -> bool:
@@ -109,17 +118,17 @@ def _fp8_product(layer: Any) -> tuple[Any, str, Product] | None:
     name = next((name for name in _KERNEL_NAMES if hasattr(holder, name)), "")
     config = getattr(getattr(holder, name, None), "config", None)
     weights, inputs = (getattr(config, f"{side}_quant_key", None) for side in ("weight", "activation"))
-    if weights is None or weights.dtype != _E4M3 or current_platform.fp8_dtype() != _E4M3:
+    if weights is None or weights.dtype != E4M3 or current_platform.fp8_dtype() != E4M3:
         return None
     group = tuple(weights.scale.group_shape)
     scales = [tensor for label, tensor in layer.named_parameters() if "scale" in label]
     is_plain = not getattr(layer, "is_bmm", False) and getattr(layer, "input_scale_ub", None) is None
-    if not is_plain or (group != _BLOCK and -1 not in group) or any(each.dtype != torch.float32 for each in scales):
+    if not is_plain or (group != BLOCK and -1 not in group) or any(each.dtype != torch.float32 for each in scales):
         return None
     # A kernel's config names a rounding of the inputs even where there is none. Each format says that in its own way.
     asked = getattr(getattr(holder, "spec", None), "activation", getattr(holder, "activation_quant_key", inputs))
     is_weight_only = name == "linear_kernel" or asked is None
-    return holder, name, Product(Format(True, group == _BLOCK, not is_weight_only), config)
+    return holder, name, Product(Format(True, group == BLOCK, not is_weight_only), config)
 
 
 def _results(x: Tensor, weight: Tensor, scales: Tensor | None, _: Any, __: Any, has_blocks: bool, ___: bool) -> Tensor:
@@ -163,7 +172,7 @@ def _bound(
     if scales is None:
         ours = Weight.dense(weight)
     else:  # without blocks, vLLM keeps a view of [k, n]
-        ours = Weight.fp8(weight, scales, _BLOCK) if has_blocks else Weight.fp8(weight.detach().T, scales.flatten())
+        ours = Weight.fp8(weight, scales, BLOCK) if has_blocks else Weight.fp8(weight.detach().T, scales.flatten())
     linear = Linear(
         ours,
         bias=bias,

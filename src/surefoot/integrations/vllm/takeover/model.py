@@ -7,11 +7,12 @@ from vllm.config import CompilationMode
 from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.model_executor.models.utils import PPMissingLayer
 
 from surefoot.integrations.vllm.layer import SurefootImpl
-from surefoot.integrations.vllm.takeover import blocks, linear, recognition, small
+from surefoot.integrations.vllm.takeover import blocks, experts, linear, recognition, routing, small
 from surefoot.integrations.vllm.takeover.report import Report
 
 
@@ -26,9 +27,13 @@ def take_over(model: nn.Module, vllm_config: Any) -> Report:
             if isinstance(getattr(module, "impl", None), SurefootImpl):
                 report.served["attention layers"] += 1
             else:
-                report.leave(name, f"it has no kernel for this {type(module).__name__}", may_use_flashinfer=True)
-        elif hasattr(module, "moe_config") and hasattr(module, "quant_method"):
-            report.leave(name, "it has no kernels for experts", may_use_flashinfer=True)
+                is_mamba = isinstance(module, MambaMixer2)
+                report.leave(
+                    name, f"it has no kernel for this {type(module).__name__}", may_use_flashinfer=not is_mamba
+                )
+                report.has_mamba |= is_mamba
+        elif hasattr(module, "routed_experts") and hasattr(module, "router"):
+            _take_experts(name, module, vllm_config, report)
         elif isinstance(module, CustomOp) and (kind := small.kind_of(module)):
             _take_small(name, module, kind, is_compiled, report)
     if not is_compiled:
@@ -41,10 +46,22 @@ def _take_linear(name: str, layer: Any, vllm_config: Any, report: Report) -> Non
     reason = linear.take_over(layer, vllm_config)
     if not isinstance(layer, (LinearBase, ParallelLMHead)):
         return
-    if reason:
-        report.leave(name, reason, may_use_flashinfer=True)
+    passed_over = routing.keep_prebuilt(layer)
+    if reason or passed_over:
+        report.leave(name, reason or str(passed_over), may_use_flashinfer=not passed_over)
     else:
         report.served[f"{'fp8 ' * linear.is_fp8(layer)}linear layers"] += 1
+
+
+def _take_experts(name: str, runner: Any, vllm_config: Any, report: Report) -> None:
+    if reason := experts.take_over(runner.routed_experts, vllm_config):
+        report.leave(name, reason, may_use_flashinfer=True)
+        return
+    report.served[f"{'fp8 ' * experts.is_fp8(runner.routed_experts)}layers of experts"] += 1
+    if reason := routing.take_over(runner):
+        report.leave(f"{name}'s routing", reason)
+    else:
+        report.served["routers"] += 1
 
 
 def _take_small(name: str, module: Any, kind: str, is_compiled: bool, report: Report) -> None:

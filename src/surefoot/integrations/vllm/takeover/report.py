@@ -16,7 +16,7 @@ class Report:
         self.served: Counter[str] = Counter()  # by kind
         self.fused: Counter[str] = Counter()
         self.left: defaultdict[str, list[str]] = defaultdict(list)  # the modules' names, by the reason
-        self.may_use_flashinfer = False
+        self.may_use_flashinfer = self.has_mamba = False
 
     def leave(self, name: str, reason: str, may_use_flashinfer: bool = False) -> None:
         self.left[reason].append(name)
@@ -35,6 +35,10 @@ class Report:
 
 def log_attention_left(refusal: str) -> None:
     _logger.info_once("Surefoot leaves a kind of attention to vLLM: %s", refusal.rpartition(": ")[2])
+
+
+def log_first_configs(setting: str) -> None:
+    _logger.info_once("Surefoot turns off Triton's autotuner for the Mamba layers. %s=0 keeps it.", setting)
 
 
 def _counted(counts: Counter[str]) -> str:

@@ -2,17 +2,22 @@
 
 import functools
 import inspect
+import os
 from typing import Any
 
 from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.model_executor.warmup import kernel_warmup
 from vllm.platforms import current_platform
+from vllm.triton_utils import force_first_config
 from vllm.v1.sample.ops import topk_topp_sampler
 
 from surefoot import settings
 from surefoot.integrations.vllm import WHOLE, sampler, wants_whole
 from surefoot.integrations.vllm.takeover import model
-from surefoot.integrations.vllm.takeover.report import log_attention_left
+from surefoot.integrations.vllm.takeover.report import log_attention_left, log_first_configs
+
+_FIRST_CONFIG = "VLLM_TRITON_FORCE_FIRST_CONFIG"
 
 
 class _Engine:
@@ -35,6 +40,7 @@ def _hook_once() -> None:
     _take_over_new_models()
     _leave_unserved_attention()
     _skip_the_filters_warm_up()
+    _skip_the_gates_warm_up()
 
 
 def _take_over_new_models() -> None:
@@ -47,6 +53,9 @@ def _take_over_new_models() -> None:
             report = model.take_over(built, config.arguments["vllm_config"])
             report.log(type(built).__name__)
             _Engine.has_kernels_to_tune |= report.may_use_flashinfer
+            if report.has_mamba and _FIRST_CONFIG not in os.environ:
+                force_first_config.install()
+                log_first_configs(_FIRST_CONFIG)
         else:
             _Engine.has_kernels_to_tune = True
         # The stages of a pipeline hold different layers, and must all enter the autotuner or all stay out.
@@ -88,3 +97,14 @@ def _skip_the_filters_warm_up() -> None:
             warm_up()
 
     topk_topp_sampler.register_top_k_top_p_warmups = warm_up_if_used
+
+
+def _skip_the_gates_warm_up() -> None:
+    """vLLM compiles the CuTe DSL's product for every gate, whether or not any will call it."""
+    warm_up = kernel_warmup._warmup_ll_bf16_router_gemm
+
+    def warm_up_if_used(model: Any) -> None:
+        if not wants_whole(_Engine.config) or any(getattr(each, "allow_ll_bf16_gemm", 0) for each in model.modules()):
+            warm_up(model)
+
+    kernel_warmup._warmup_ll_bf16_router_gemm = warm_up_if_used
