@@ -19,6 +19,7 @@ ROOT = Path(__file__).parent.parent
         "docs/attention.md",
         "docs/sampling.md",
         "docs/linear.md",
+        "docs/experts.md",
         "docs/elementwise.md",
         "docs/flashinfer.md",
         "docs/tuning.md",

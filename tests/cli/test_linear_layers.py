@@ -16,7 +16,7 @@ from surefoot.ops.linear.spec import LinearSpec
 from tests.cli.reports import read_report
 from tests.cli.test_doctor import SMALL, no_gpu
 from tests.deploy.bundles import edit_manifest, stand_in_for_the_compiler
-from tests.deploy.configs import FP8_BLOCKS, QWEN3_32B, save
+from tests.deploy.configs import FP8_BLOCKS, MOE, QWEN3_32B, save
 
 FP8_MODEL = QWEN3_32B | {"quantization_config": FP8_BLOCKS}
 
@@ -42,12 +42,15 @@ def drop_linear_kernels(manifest):
 
 
 def test_the_doctor_tries_each_format_once_and_says_what_is_left_out(surefoot, tmp_path):
-    model = save(tmp_path, FP8_MODEL | SMALL | {"model_type": "qwen3_moe"})
+    model = save(tmp_path, MOE | SMALL | {"quantization_config": FP8_BLOCKS})
     formats = "float8_e4m3fn weights, block scales, float16 inputs rounded to fp8", "float16 weights"
-    note = "Left out of linear: the MLPs (they are experts)."
+    note = "Left out of linear: the routers and any shared experts (their shapes are not known)."
     assert examine(surefoot, model) == (0, [f"linear, {each}" for each in formats], [note])
     assert note in surefoot("doctor", model)[1]
-    assert "The size for linear leaves out the MLPs (they are experts)." in surefoot("workspace", model)[2]
+    assert (
+        "The size for linear leaves out the routers and any shared experts (their shapes are not known)."
+        in surefoot("workspace", model)[2]
+    )
 
 
 @no_gpu

@@ -8,9 +8,8 @@ from surefoot.deploy import doctor
 from surefoot.deploy.model import read_model
 from surefoot.deploy.vllm_start_up import start_up_of
 from tests.cli.reports import read_report
-from tests.deploy.configs import FP8_BLOCKS, FP8_CACHE_FILE, GEMMA3_4B, GPT_OSS_20B, PLAIN, QWEN3_32B, save
+from tests.deploy.configs import FP8_BLOCKS, FP8_CACHE_FILE, GEMMA3_4B, GPT_OSS_20B, MOE, PLAIN, QWEN3_32B, save
 
-MOE = QWEN3_32B | {"model_type": "qwen3_moe"}
 NVFP4 = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}
 FIRST_CONFIG, NO_DOWNLOAD = "VLLM_TRITON_FORCE_FIRST_CONFIG=1", "FLASHINFER_NO_DOWNLOAD=1"
 NO_TUNER = "--no-enable-flashinfer-autotune"
@@ -47,10 +46,10 @@ def start_up(surefoot, monkeypatch):
         (QWEN3_32B | NVFP4, "", "Linear", NO_DOWNLOAD, f"--linear-backend marlin {NO_TUNER}"),
         (QWEN3_32B | compressed("float", 4), "", "Linear", NO_DOWNLOAD, f"--linear-backend marlin {NO_TUNER}"),
         (QWEN3_32B | compressed("int", 8), "", "Linear", NO_DOWNLOAD, NO_TUNER),
-        (MOE, "", "Inductor MoE", NO_DOWNLOAD, f"-cc.mode=0 --moe-backend triton {NO_TUNER}"),
-        (PLAIN | {"num_experts": 8}, "", "Inductor MoE", NO_DOWNLOAD, f"-cc.mode=0 --moe-backend triton {NO_TUNER}"),
-        (PLAIN | {"num_experts": "8"}, "", "Inductor", "", "-cc.mode=0"),
-        (MOE | compressed("int", 4), "", "Inductor MoE Linear", NO_DOWNLOAD, f"-cc.mode=0 {NO_TUNER}"),
+        (MOE, "", "", "", ""),
+        (MOE | {"quantization_config": FP8_BLOCKS}, "", "", "", ""),
+        (PLAIN | {"num_experts": 8}, "", "Inductor", "", "-cc.mode=0"),
+        (MOE | compressed("int", 4), "", "MoE Linear", NO_DOWNLOAD, NO_TUNER),
         (
             GPT_OSS_20B | {"quantization_config": {"quant_method": "mxfp4"}},
             "",
@@ -58,7 +57,7 @@ def start_up(surefoot, monkeypatch):
             NO_DOWNLOAD,
             f"-cc.mode=0 --moe-backend marlin {NO_TUNER}",
         ),
-        ({"model_type": "nemotron_h"}, "", "Inductor Mamba", FIRST_CONFIG, "-cc.mode=0"),
+        ({"model_type": "nemotron_h"}, "", "Mamba", "", ""),
         (
             {"model_type": "qwen3_5_text"},
             "",
@@ -79,8 +78,12 @@ def test_each_source_is_named_and_has_its_switches(start_up, tmp_path, config, o
     ("target", "options", "backend"),
     [("h100", [], "triton"), ("a100", [], "marlin"), ("a100", ["--batch-invariant"], "")],
 )
-def test_fp8_experts_get_only_a_backend_that_can_serve_them(start_up, tmp_path, target, options, backend):
-    command = start_up(save(tmp_path, MOE | {"quantization_config": FP8_BLOCKS}), *options, target=target)["command"]
+def test_fp8_experts_that_are_cut_inside_a_block_get_only_a_backend_that_can_serve_them(
+    start_up, tmp_path, target, options, backend
+):
+    command = start_up(save(tmp_path, MOE | {"quantization_config": FP8_BLOCKS}), "--tp", 4, *options, target=target)[
+        "command"
+    ]
     assert command.partition("--moe-backend ")[2].partition(" ")[0] == backend
 
 

@@ -77,6 +77,12 @@ FP8_CACHE_FILE = {
     "producer": {"name": "modelopt", "version": "0.27.0"},
     "quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"},
 }
+MOE = QWEN3_32B | {
+    "model_type": "qwen3_moe",
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+}
 
 
 def attention_of(model):

@@ -96,7 +96,7 @@ def test_the_projections_have_the_checkpoint_s_format_and_the_lm_head_the_model_
         ({"quantization_config": compressed((FP8 | {"type": "int"}, FP8))}, 1, "weights.type is 'int'"),
         ({"quantization_config": compressed((FP8 | {"strategy": "group"}, FP8))}, 1, "strategy is 'group'"),
         ({"quantization_config": compressed((FP8, FP8), (FP8, None))}, 1, "several formats"),
-        ({"model_type": "qwen3_moe"}, 3, "the MLPs (they are experts)"),
+        ({"model_type": "qwen3_moe"}, 3, "the routers and any shared experts (their shapes are not known)"),
         ({"intermediate_size": [1, 2]}, 3, "the MLPs (intermediate_size is [1, 2])"),
         ({"intermediate_size": 1001}, 3, "1001, which 2 GPUs cannot share"),
         ({"intermediate_size": 1000}, 4, "5,120 x 500 (k must be a multiple of 16"),

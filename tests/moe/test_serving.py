@@ -175,5 +175,6 @@ def test_it_compiles_into_opaque_operators_for_any_number_of_tokens(name, compil
     compiled = torch.compile(step, fullgraph=True, dynamic=True, backend=recording)
     for tokens in (3, 5, 300) if HAS_GPU else (3, 5):
         x, logits = randn(tokens, 32).to(first.dtype), randn(tokens, 4)
-        assert same_bits(compiled(x, logits), step(x, logits))
-    assert [operator.split(".")[1] for operator in operators] == ["route", "experts", "experts"]
+        with torch.compiler.set_stance("fail_on_recompile" if operators else "default"):
+            assert same_bits(compiled(x, logits), step(x, logits))
+    assert [operator.split(".")[1] for operator in operators[-3:]] == ["route", "experts", "experts"]

@@ -19,9 +19,6 @@ TWO_RANKS = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two
 
 
 def with_experts(folder, family, **overrides):
-    if family == "nemotron_h":  # vLLM's Mamba kernels need a GPU
-        kinds = ["mamba"] * engine.HAS_GPU + ["moe", "attention", "moe"]
-        overrides |= {"layers_block_type": kinds, "num_hidden_layers": len(kinds)}
     return miniature(folder, family, **WITH_EXPERTS[family] | overrides)
 
 
@@ -35,14 +32,18 @@ def test_a_family_that_is_not_compiled_is_ours(tmp_path, family):
 
 
 def test_nemotron_has_no_gate_and_nothing_is_autotuned(tmp_path):
-    log = assert_like_transformers(with_experts(tmp_path, "nemotron_h"), tmp_path, {"TRITON_PRINT_AUTOTUNING": "1"})
+    """vLLM's Mamba kernels need a GPU, and without them it must be told that the model is no hybrid."""
+    kinds = ["mamba"] * engine.HAS_GPU + ["moe", "attention", "moe"]
+    model = with_experts(tmp_path, "nemotron_h", layers_block_type=kinds, num_hidden_layers=len(kinds), use_cache=False)
+    env = {"TRITON_PRINT_AUTOTUNING": "1"} | ({} if engine.HAS_GPU else {"CPU_HOST_NO_HYBRID": "1"})
+    log = assert_like_transformers(model, tmp_path, env)
     assert SERVED in log
     assert "Autotuning kernel" not in log
     assert ("turns off Triton's autotuner" in log) == engine.HAS_GPU
 
 
 def test_deepseek_routes_by_groups_beside_shared_experts(tmp_path):
-    model = with_experts(tmp_path, "deepseek_v3", head_dim=16)
+    model = with_experts(tmp_path, "deepseek_v3", head_dim=16, topk_method="noaux_tc", scoring_func="sigmoid")
     assert SERVED in assert_like_transformers(model, tmp_path, {"VLLM_MLA_DISABLE": "1"}, enforce_eager=True)
 
 
@@ -121,5 +122,4 @@ def test_fp8_experts(tmp_path, form):
     error = largest_error(model, PROMPTS, results)
     for layer in model.model.layers:
         layer.mlp.experts.down_proj.data[0] *= 2
-    print("ERRORS", error, largest_error(model, PROMPTS, results))
     assert error < largest_error(model, PROMPTS, results) / 2

@@ -13,7 +13,8 @@ from typing import Annotated, Any
 
 import typer
 
-from surefoot.bench.vllm_engine import MODELS, Engine, Workload
+from surefoot.bench.vllm_engine import Engine, Workload
+from surefoot.bench.vllm_models import MODELS
 
 OURS, RIVALS = "CUSTOM", ("FLASH_ATTN", "TRITON_ATTN")
 WORKLOADS: dict[str, Workload] = {

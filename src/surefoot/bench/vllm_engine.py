@@ -16,41 +16,40 @@ from surefoot.errors import SurefootError
 Workload = Sequence[tuple[int, int, int]]  # a count of requests, and the prompt's and the output's tokens in each
 
 SAMPLING = {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
-_QWEN3 = {
-    "architectures": ["Qwen3ForCausalLM"],
-    "model_type": "qwen3",
-    "dtype": "bfloat16",
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "vocab_size": 151_936,
-    "max_position_embeddings": 40_960,
-}
-_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32}
-_32B = {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "num_attention_heads": 64}
-_BLOCK_FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-#: Their configs.
-MODELS: dict[str, dict[str, Any]] = {
-    "qwen3-8b": _QWEN3 | _8B,
-    "qwen3-32b-fp8": _QWEN3 | _32B | {"quantization_config": _BLOCK_FP8},
-}
-_DEVIATION, _CODES_DEVIATION = 0.02, 50
+_DEVIATION, _CODES_DEVIATION, _INPUT_SCALE = 0.02, 50, 0.02
 
 
-class RandomWeights:
-    """vLLM mixes this into its worker. Its own dummy weights make all logits nearly equal, which no model does."""
+class WorkerExtension:
+    """vLLM mixes this into its worker."""
 
     model_runner: Any
 
     def randomise_weights(self) -> None:
+        """vLLM's dummy weights make all logits nearly equal, and all tokens choose the same experts."""
         torch.manual_seed(0)
         for name, parameter in self.model_runner.get_model().named_parameters():
             weight = parameter.data
-            if "weight_scale" in name:
-                weight.fill_(_DEVIATION / _CODES_DEVIATION)
+            if "weight_scale" in name or "input_scale" in name:
+                weight.fill_(_INPUT_SCALE if "input_scale" in name else _DEVIATION / _CODES_DEVIATION)
             elif weight.dtype == torch.float8_e4m3fn:
                 weight.copy_(torch.empty_like(weight, dtype=torch.bfloat16).normal_(0, _CODES_DEVIATION))
-            else:
-                weight.normal_(0 if weight.ndim > 1 else 1, _DEVIATION)
+            elif weight.ndim > 1:
+                weight.normal_(0, 1 if "embed" in name else _DEVIATION)
+            elif "norm" in name:
+                weight.normal_(1, _DEVIATION)
+
+    def watch_gpu(self) -> None:
+        self._profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+        self._profile.start()
+
+    def gpu_seconds(self) -> float:
+        """For how long some kernel has run since `watch_gpu`. Kernels overlap, so their times do not add up."""
+        self._profile.stop()
+        spans = (event.time_range for event in self._profile.events() if event.device_time_total)
+        busy = end = 0.0
+        for start, stop in sorted((span.start, span.end) for span in spans):
+            busy, end = busy + max(0, stop - max(start, end)), max(end, stop)
+        return busy / 1e6
 
 
 class Engine:
@@ -71,9 +70,10 @@ class Engine:
         self._process.start()
         theirs.close()
 
-    def seconds(self, workload: Workload) -> float:
+    def seconds(self, workload: Workload, on_gpu: bool = False) -> float:
+        """On the clock, or else those in which the GPU was busy."""
         try:
-            self._pipe.send(workload)
+            self._pipe.send((workload, on_gpu))
             return float(self._pipe.recv())
         except (EOFError, ConnectionError):
             where = f"in {self._log}" if self._log else "above"
@@ -94,19 +94,22 @@ def _serve(pipe: Connection, arguments: dict[str, Any], environment: Mapping[str
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM logs to stdout, which is for the results
     import vllm
 
-    extension = f"{__name__}.RandomWeights"
+    extension = f"{__name__}.WorkerExtension"
     engine = vllm.LLM(load_format="dummy", skip_tokenizer_init=True, worker_extension_cls=extension, **arguments)
     engine.collective_rpc("randomise_weights")
     vocab = engine.llm_engine.model_config.get_vocab_size()
     while True:
         try:
-            sizes = [(prompt, output) for count, prompt, output in pipe.recv() for _ in range(count)]
+            workload, on_gpu = pipe.recv()
         except EOFError:
             engine.llm_engine.engine_core.shutdown()  # or this process would wait for ever for its children
             return
         torch.manual_seed(0)
+        sizes = [(prompt, output) for count, prompt, output in workload for _ in range(count)]
         prompts = [{"prompt_token_ids": torch.randint(vocab, (length,)).tolist()} for length, _ in sizes]
         options = [vllm.SamplingParams(max_tokens=n, ignore_eos=True, detokenize=False, **SAMPLING) for _, n in sizes]
+        if on_gpu:
+            engine.collective_rpc("watch_gpu")
         start = time.perf_counter()
         engine.generate(prompts, options, use_tqdm=False)
-        pipe.send(time.perf_counter() - start)
+        pipe.send(engine.collective_rpc("gpu_seconds")[0] if on_gpu else time.perf_counter() - start)

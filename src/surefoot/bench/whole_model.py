@@ -16,7 +16,8 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from surefoot.bench.vllm_engine import MODELS, Engine
+from surefoot.bench.vllm_engine import Engine
+from surefoot.bench.vllm_models import ARGUMENTS, MODELS
 
 _PAGE, _CACHE_ITEMSIZE = 16, 2
 _CACHES = (
@@ -79,6 +80,14 @@ def race(engines: Mapping[str, Engine], sizes: Sizes, repeats: int) -> Iterator[
         yield label, {name: 1e3 * statistics.median(times) for name, times in zip(engines, turns, strict=True)}
 
 
+def gpu_step_ms(engine: Engine, sizes: Sizes) -> float:
+    """At one request the host may take longer than the GPU. Profiling slows later steps, so this comes last."""
+    long, short = (
+        engine.seconds([(1, sizes.prompt, tokens)], on_gpu=True) for tokens in (2 * sizes.short, sizes.short)
+    )
+    return 1e3 * (long - short) / sizes.short
+
+
 def init_engine_ms(log: Path) -> float:
     """As vLLM reports it: from the loaded weights to a warm engine with its CUDA graphs."""
     return 1e3 * float(_INIT_ENGINE.findall(log.read_text(encoding="utf-8", errors="replace"))[0])
@@ -103,10 +112,12 @@ def main(
         for name in names:
             backend, environment = ENGINES[name]
             environment = environment | {cache: str(folder / name / cache) for cache in _CACHES}
-            started = Engine(folder, backend, arguments_for(MODELS[model], sizes), environment, log_of[name])
+            arguments = arguments_for(MODELS[model], sizes) | ARGUMENTS.get(model, {})
+            started = Engine(folder, backend, arguments, environment, log_of[name])
             engines[name] = stack.enter_context(closing(started))
         for label, times in race(engines, sizes, repeats):
             _print(model, label, times)
+        _print(model, "GPU's time in a step of 1", {name: gpu_step_ms(each, sizes) for name, each in engines.items()})
         _print(model, "init engine", {name: init_engine_ms(log) for name, log in log_of.items()})
 
 

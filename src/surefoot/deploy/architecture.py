@@ -1,5 +1,6 @@
 """The parts of a model that vLLM runs on kernels of its own, as far as the config shows. Nothing here is an error."""
 
+from surefoot.deploy.experts import COUNTS
 from surefoot.deploy.families import Family, Mlp
 from surefoot.deploy.fields import Fields
 from surefoot.deploy.quantization import QuantFile
@@ -7,12 +8,10 @@ from surefoot.deploy.weight_format import has_float4, weight_format
 from surefoot.errors import InputError
 from surefoot.ops.model import Architecture, Weights
 
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
-
 
 def architecture_of(family: Family, text: Fields, whole: Fields, quant_file: QuantFile) -> Architecture:
     """``text`` is the text model's part of the config ``whole``."""
-    counts = [text.values.get(name) for name in _EXPERT_COUNTS] if family.mlp is Mlp.UNKNOWN else []
+    counts = [text.values.get(name) for name in COUNTS] if family.mlp is Mlp.UNKNOWN else []
     has_experts = family.mlp is Mlp.EXPERTS or any(isinstance(each, int | float) and each > 1 for each in counts)
     float4 = Weights.FLOAT4 if has_float4(whole, quant_file) else None
     try:

@@ -15,6 +15,7 @@ from surefoot.deploy.cache_type import cache_type
 from surefoot.deploy.config_file import read_config, read_quant_file
 from surefoot.deploy.deployment import layers_of
 from surefoot.deploy.errors import CannotTellError, NotServedError
+from surefoot.deploy.experts import with_experts
 from surefoot.deploy.families import FAMILIES, MULTIMODAL, Family
 from surefoot.deploy.fields import Fields, quote
 from surefoot.deploy.layouts import MAX_LAYERS, Layer, layer_count
@@ -67,6 +68,7 @@ def read_model(
         model = _with_cache_type(model, whole, quant_file, kv_dtype)
         model = with_linear_layers(model, text.family, _with_defaults(text.config, text.family), whole, quant_file, tp)
         model = replace(model, architecture=architecture_of(text.family, text.config, whole, quant_file))
+        model = with_experts(model, _with_defaults(text.config, text.family), whole, quant_file, tp)
         model = as_run_by(servers, model, auto_dtype, _stated_softcap(text.config))
         layers_of(model)  # an operator may refuse the options
     except CannotTellError as error:

@@ -17,7 +17,7 @@ from surefoot.errors import InputError
 from surefoot.ops.model import LinearLayer, Model
 from surefoot.runtime.variant import ceil_div, round_up
 
-_LARGEST = 2**31 - 1
+LARGEST = 2**31 - 1
 _VOCAB_MULTIPLE = 64  # vLLM pads the LM head to it
 
 #: The n and k of some layers, and how many there are.
@@ -30,22 +30,23 @@ def with_linear_layers(
     """``text`` is the text model's part of the config ``whole``, with the family's defaults."""
     layers: Counter[LinearLayer] = Counter()
     unread = ["the layers that do not attend"] * bool(family.other_layers)
-    parts = {"the attention projections": _attention(model, family, text), "the MLPs": _mlps(family, text, tp)}
+    mlps = "the routers and any shared experts" if family.mlp is Mlp.EXPERTS else "the MLPs"
+    parts = {"the attention projections": _attention(model, family, text), mlps: _mlps(family, text, tp)}
     try:
         fp8 = weight_format(whole, quant_file)
     except InputError as error:
-        unread = [_with_reason("all but the LM head", error)]
+        unread = [with_reason("all but the LM head", error)]
     else:
         for name, shapes in parts.items():
             try:
                 for n, k, count in shapes:
                     layers[LinearLayer(n, k, fp8)] += count
             except InputError as error:
-                unread.append(_with_reason(name, error))
+                unread.append(with_reason(name, error))
     try:
         layers[LinearLayer(ceil_div(round_up(model.vocab, _VOCAB_MULTIPLE), tp), _hidden_size(text))] += 1
     except InputError as error:
-        layers, unread = Counter(), [_with_reason("all layers", error)]
+        layers, unread = Counter(), [with_reason("all layers", error)]
     return replace(model, linear=dict(layers), unread_linear=tuple(unread))
 
 
@@ -61,12 +62,12 @@ def _attention(model: Model, family: Family, text: Fields) -> Shapes:
 def _mlps(family: Family, text: Fields, tp: int) -> Shapes:
     """So are the gate and the up projection."""
     if family.mlp in (Mlp.EXPERTS, Mlp.UNKNOWN):
-        raise CannotTellError("they are experts" if family.mlp is Mlp.EXPERTS else "their shapes are not known")
+        raise CannotTellError("their shapes are not known")
     hidden, count = _hidden_size(text), layer_count(text)
     if family.mlp is Mlp.GPT2:
-        name, width = "n_inner", text.optional_integer("n_inner", 1, _LARGEST) or 4 * hidden
+        name, width = "n_inner", text.optional_integer("n_inner", 1, LARGEST) or 4 * hidden
     else:
-        name, width = "intermediate_size", text.integer("intermediate_size", 1, _LARGEST)
+        name, width = "intermediate_size", text.integer("intermediate_size", 1, LARGEST)
     if width % tp:
         raise CannotTellError(f"{text.describe(name)}, which {tp} GPUs cannot share")
     yield width // tp * (2 if family.mlp is Mlp.GATED else 1), hidden, count
@@ -74,9 +75,9 @@ def _mlps(family: Family, text: Fields, tp: int) -> Shapes:
 
 
 def _hidden_size(text: Fields) -> int:
-    return text.integer("hidden_size", 1, _LARGEST)
+    return text.integer("hidden_size", 1, LARGEST)
 
 
-def _with_reason(part: str, error: InputError) -> str:
+def with_reason(part: str, error: InputError) -> str:
     """Without the advice to correct the config, which serving does not need."""
     return f"{part} ({str(error).partition('; it must')[0].rstrip('.')})"

@@ -96,10 +96,10 @@ def _sources(model: Model, tp: int, gpu: Gpu | None) -> Iterator[Source]:
             "It compiles and autotunes the model. Without it, only steps of decodes run in CUDA graphs.",
             flags=("-cc.mode=0",),
         )
-    if parts.experts:
+    if parts.experts and not _has_our_experts(model):
         yield _experts(parts.experts, model.batch_invariant, gpu)
     if parts.has_mamba:
-        yield Source("Mamba layers", "Triton compiles their kernels, and autotunes Mamba2's.", (_FIRST_CONFIG,))
+        yield Source("Mamba layers", "Triton compiles their kernels. The plugin turns off its autotuner for them.")
     if parts.has_gdn:
         yield Source(
             "GDN layers",
@@ -117,10 +117,15 @@ def _sources(model: Model, tp: int, gpu: Gpu | None) -> Iterator[Source]:
         yield Source("Qwen3.5", f"{explanation} No switch stops that.", (_NO_DOWNLOAD,), (_NO_AUTOTUNER,))
 
 
+def _has_our_experts(model: Model) -> bool:
+    """Where a config leaves out a size, 16-bit experts almost surely are. fp8 ones may be cut inside a block."""
+    return bool(model.experts) or model.architecture.experts is Weights.DENSE
+
+
 def _experts(weights: Weights, batch_invariant: bool, gpu: Gpu | None) -> Source:
     """vLLM stops if the backend that is named cannot serve, so one is named only where it surely can."""
     lacks_fp8 = gpu is not None and 0 < gpu.capability < _FP8_CAPABILITY
-    if weights is Weights.DENSE or (weights is Weights.FP8 and not lacks_fp8):
+    if weights is Weights.FP8 and not lacks_fp8:
         flags, remains = ["--moe-backend triton"], "Triton's experts are only compiled"
     elif weights is not Weights.OTHER and not batch_invariant:
         flags, remains = ["--moe-backend marlin"], "Marlin's experts are prebuilt"

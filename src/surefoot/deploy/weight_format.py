@@ -10,7 +10,7 @@ from surefoot.deploy.quantization import QuantFile, declared_elsewhere, is_float
 from surefoot.errors import InputError
 from surefoot.ops.model import Fp8Weights
 
-_BLOCK = [128, 128]
+BLOCK = [128, 128]
 _PER_ROW = Fp8Weights(block_scales=False, fp8_inputs=True)
 # Despite its name, vLLM rounds the inputs of the last.
 _MODELOPT = {"fp8": _PER_ROW, "fp8_per_channel_per_token": _PER_ROW, "fp8_pb_wo": Fp8Weights(True, True)}
@@ -80,7 +80,7 @@ def _of_group(group: Fields) -> Fp8Weights | None:
 
 
 def _has_blocks(fields: Fields, name: str) -> bool:
-    if fields.get(name) not in (None, _BLOCK):
+    if fields.get(name) not in (None, BLOCK):
         raise _other_format(fields, name)
     return fields.get(name) is not None
 

@@ -1,5 +1,7 @@
 """vLLM's own CPU platform, less the compiled extension, and choosing its attention backend as it does on a GPU."""
 
+import os
+
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum, DeviceCapability
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
@@ -14,6 +16,8 @@ class Platform(CpuPlatform):
     def check_and_update_config(cls, config):
         config.parallel_config.worker_cls = "cpu_worker.Worker"
         config.compilation_config.custom_ops = ["none"]
+        if os.environ.get("CPU_HOST_NO_HYBRID"):
+            type(config.model_config).is_hybrid = False
         super().check_and_update_config(config)
 
     @classmethod

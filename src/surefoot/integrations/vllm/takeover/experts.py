@@ -63,9 +63,7 @@ def _why_not_its_setting(config: Any) -> str | None:
         f"--moe-backend is {config.moe_backend}": config.moe_backend != "auto",
         "it has LoRA adapters": config.is_lora_enabled,
         f"it has no kernel for this {activation} activation": activation not in _ACTIVATIONS or is_tuned,
-        "this all-to-all backend gives each expert a batch of its own": (
-            config.use_batched_activation_format
-        ),
+        "this all-to-all backend gives each expert a batch of its own": (config.use_batched_activation_format),
         f"its sizes, {hidden} and {width}, are not both multiples of {K_MULTIPLE}": (hidden | width) % K_MULTIPLE,
         "vLLM has padded it for a kernel of its own": width != config.intermediate_size_per_partition_unpadded,
         f"it chooses {config.experts_per_token} of {config.num_experts} experts": (

@@ -62,7 +62,7 @@ def take_over(runner: Any) -> str | None:
     router = runner.router
     extras = "custom_routing_function", "_hash_indices_table", "bias_vl"
     is_plain = all(getattr(router, name, None) is None for name in extras)
-    if type(router).__name__ not in _ROUTERS or not is_plain or getattr(router, "num_fused_shared_experts", 0):
+    if type(router).__name__ not in _ROUTERS or not is_plain or getattr(router, "num_fused_shared_experts", None):
         return f"it has no kernel for this {type(router).__name__}"
     if router.scoring_func not in ("softmax", "sigmoid"):
         return f"it has no kernel for {router.scoring_func} scores"

@@ -66,7 +66,7 @@ class HopperBackend(KernelBackend):
 
 class _HopperKernels(Kernels):
     def _maps(self, side: int, launch: Launch) -> tuple[bytes, ...]:
-        values, weight = self._layer[side].weight.values, cast(Stack, self._sides[side]["weight"])
+        values, weight = self._layer[:2][side].weight.values, cast(Stack, self._sides[side]["weight"])
         return (_map(values.device.index, weight, values.shape, values.itemsize, launch.schedules[side].rows),)
 
 
