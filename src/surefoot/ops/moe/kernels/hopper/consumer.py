@@ -49,7 +49,7 @@ def consume(
         biases = load_floats(bias, expert, rows, sizes.n)
         to, stage_count = Target(results, activation, first, stop, biases), gl.cdiv(sizes.k, C.STEPS * C.BLOCK_K)
         if count > 0:
-            accs = _multiply(chunks, n, n + stage_count, count, 1, RANK, C)
+            accs = _multiply(chunks, n, stage_count, count, 1, RANK, C)
             for index in gl.static_range(len(accs)):
                 _write_chunk(accs[index], chunk_slots(records, taken, index), count - chunk_start(C.CHUNKS, index), to)
             n += stage_count
@@ -60,8 +60,8 @@ def consume(
 @gluon.jit
 def _multiply(
     chunks: gl.tuple,
-    start: gl.tensor,
-    stop: gl.tensor,
+    n: gl.tensor,
+    stage_count: gl.tensor,
     count: gl.tensor,
     USED: gl.constexpr,
     RANK: gl.constexpr,
@@ -71,22 +71,22 @@ def _multiply(
     would wait for each other.
     """
     if len(chunks) == USED:
-        accs = _multiply_chunks(chunks, start, stop, USED, RANK, C)
+        accs = _multiply_chunks(chunks, n, stage_count, USED, RANK, C)
     elif count > chunk_start(C.CHUNKS, USED):
-        accs = _multiply(chunks, start, stop, count, USED + 1, RANK, C)
+        accs = _multiply(chunks, n, stage_count, count, USED + 1, RANK, C)
     else:
-        accs = _multiply_chunks(chunks, start, stop, USED, RANK, C)
+        accs = _multiply_chunks(chunks, n, stage_count, USED, RANK, C)
     return accs
 
 
 @gluon.jit
 def _multiply_chunks(
-    chunks: gl.tuple, start: gl.tensor, stop: gl.tensor, USED: gl.constexpr, RANK: gl.constexpr, C: HopperConstants
+    chunks: gl.tuple, n: gl.tensor, stage_count: gl.tensor, USED: gl.constexpr, RANK: gl.constexpr, C: HopperConstants
 ) -> gl.tuple:
     zeros = [new_accumulators(each.inputs.data.dtype, each.inputs.data.shape[1], C)[0] for each in chunks]
     accs = zeros[:USED]
-    for n in range(start, stop):
-        accs = add_stage(accs, chunks[:USED], n, True, RANK, C)
+    for stage in range(stage_count):  # not from n: Triton 3.6 takes a counter that only bounds a loop for unused
+        accs = add_stage(accs, chunks[:USED], n + stage, True, RANK, C)
     return accs + zeros[USED:]
 
 
