@@ -6,9 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import surefoot as sf
+from surefoot.ops.moe.exports import few_logits
 from tests.linear.case import randn, same_bits
 from tests.moe.reference import route_token
-from tests.support import DEVICE, HAS_GPU, Guarded, capture, floats, no_waiting_or_allocating
+from tests.support import DEVICE, HALF, HAS_GPU, Guarded, capture, floats, no_waiting_or_allocating
 
 FAMILIES = {
     "mixtral": (8, {"top_k": 2}),
@@ -110,3 +111,11 @@ def test_in_a_graph_with_no_wait_or_allocation(gpu_backend):
     logits.normal_()
     graph.replay()
     assert torch.equal(out[0], logits.topk(8).indices.int())
+
+
+@pytest.mark.parametrize(("tokens", "experts", "hidden"), [(1, 3, 16), (2, 5, 2064), (3, 2, 8192)])
+def test_the_router_s_product_for_a_few_tokens(monkeypatch, tokens, experts, hidden):
+    monkeypatch.setenv("SUREFOOT_EXPERTS", "triton")
+    x, weight = randn(tokens, hidden + 8).to(HALF)[:, 8:], randn(experts, hidden).to(HALF)
+    torch.testing.assert_close(few_logits(x, weight), (x.double() @ weight.double().T).float(), rtol=0, atol=2e-4)
+    assert few_logits(x.repeat(1024, 1), weight) is few_logits(x, weight.float()) is few_logits(x[:0], weight) is None

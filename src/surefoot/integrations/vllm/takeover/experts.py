@@ -22,12 +22,15 @@ from surefoot.ops.moe.exports import MAX_EXPERTS, MAX_TOP_K, Experts
 _DENSE_METHOD = "UnquantizedFusedMoEMethod"
 _FP8_METHODS = "Fp8MoEMethod", "ModelOptFp8MoEMethod", "CompressedTensorsW8A8Fp8MoEMethod"
 _ONLINE_FP8 = "vllm.model_executor.layers.quantization.online.fp8"
+_BOUND_TO_KERNELS = "vllm.models.ergo.", "vllm.models.flint.", "vllm.models.muse_spark."
 #: By vLLM's names.
 _ACTIVATIONS = {"silu": "silu", "gelu_tanh": "gelu_tanh", "swigluoai": "swiglu_oai", "relu2_no_mul": "relu2"}
 
 
-def take_over(layer: Any, vllm_config: Any) -> str | None:
-    """Of a ``RoutedExperts``. Returns why it cannot."""
+def take_over(layer: Any, block: Any, vllm_config: Any) -> str | None:
+    """Of a ``RoutedExperts``, in the model's own ``block``. Returns why it cannot."""
+    if type(block).__module__.startswith(_BOUND_TO_KERNELS):
+        return "the model's code depends on vLLM's own kernels"
     if reason := why_offloaded(vllm_config) or _why_not_its_format(layer) or _why_not_its_setting(layer.moe_config):
         return reason
     method = layer.quant_method
@@ -63,7 +66,8 @@ def _why_not_its_setting(config: Any) -> str | None:
         f"--moe-backend is {config.moe_backend}": config.moe_backend != "auto",
         "it has LoRA adapters": config.is_lora_enabled,
         f"it has no kernel for this {activation} activation": activation not in _ACTIVATIONS or is_tuned,
-        "this all-to-all backend gives each expert a batch of its own": (config.use_batched_activation_format),
+        "this all-to-all backend has a layout of its own": config.use_batched_activation_format
+        or config.use_moonep_kernels,
         f"its sizes, {hidden} and {width}, are not both multiples of {K_MULTIPLE}": (hidden | width) % K_MULTIPLE,
         "vLLM has padded it for a kernel of its own": width != config.intermediate_size_per_partition_unpadded,
         f"it chooses {config.experts_per_token} of {config.num_experts} experts": (
@@ -83,7 +87,8 @@ class SurefootExperts(modular_kernel.FusedMoEExpertsModular):
 
     @staticmethod
     def activation_format() -> Any:
-        return modular_kernel.FusedMoEActivationFormat.Standard
+        """Padding has ids of -1."""
+        return modular_kernel.FusedMoEActivationFormat.PaddedStandard
 
     def finalize_weight_and_reduce_impl(self) -> Any:
         return TopKWeightAndReduceNoOP()

@@ -33,7 +33,7 @@ def take_over(model: nn.Module, vllm_config: Any) -> Report:
                 )
                 report.has_mamba |= is_mamba
         elif hasattr(module, "routed_experts") and hasattr(module, "router"):
-            _take_experts(name, module, vllm_config, report)
+            _take_experts(name, module, model.get_submodule(name.rpartition(".")[0]), vllm_config, report)
         elif isinstance(module, CustomOp) and (kind := small.kind_of(module)):
             _take_small(name, module, kind, is_compiled, report)
     if not is_compiled:
@@ -53,8 +53,8 @@ def _take_linear(name: str, layer: Any, vllm_config: Any, report: Report) -> Non
         report.served[f"{'fp8 ' * linear.is_fp8(layer)}linear layers"] += 1
 
 
-def _take_experts(name: str, runner: Any, vllm_config: Any, report: Report) -> None:
-    if reason := experts.take_over(runner.routed_experts, vllm_config):
+def _take_experts(name: str, runner: Any, block: Any, vllm_config: Any, report: Report) -> None:
+    if reason := experts.take_over(runner.routed_experts, block, vllm_config):
         report.leave(name, reason, may_use_flashinfer=True)
         return
     report.served[f"{'fp8 ' * experts.is_fp8(runner.routed_experts)}layers of experts"] += 1
@@ -62,6 +62,7 @@ def _take_experts(name: str, runner: Any, vllm_config: Any, report: Report) -> N
         report.leave(f"{name}'s routing", reason)
     else:
         report.served["routers"] += 1
+        routing.shorten_gate(runner, block)
 
 
 def _take_small(name: str, module: Any, kind: str, is_compiled: bool, report: Report) -> None:

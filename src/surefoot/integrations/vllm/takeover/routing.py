@@ -2,11 +2,15 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
+from vllm import envs
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
-from surefoot.ops.moe.exports import route
+from surefoot.ops.moe.exports import few_logits, route
 
 _ROUTERS = "FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter", "CPURouter"
 _LOCAL_DISPATCH = "MoEPrepareAndFinalizeNoDPEPModular"
@@ -21,7 +25,8 @@ class Routing:
         self._router, self._layer = router, layer = runner.router, runner.routed_experts
         self._select, self._forward = router.select_experts, layer.forward_modular
         router._compute_routing = self._compute
-        if type(runner)._apply_quant_method is MoERunner._apply_quant_method:  # which only passes the ids on
+        is_plain = type(runner)._apply_quant_method is MoERunner._apply_quant_method
+        if is_plain and type(layer).forward_modular is RoutedExperts.forward_modular:  # which only pass the ids on
             router.select_experts, layer.forward_modular = self._select_or_defer, self._mix
 
     def _options(self, logits: Tensor) -> dict[str, Any]:
@@ -82,6 +87,21 @@ def keep_prebuilt(gate: Any) -> str | None:
     if getattr(gate, "allow_cublas_router_gemm", False) or getattr(gate, "allow_fp32_router_gemm", False):
         return "its results are float32"
     return None
+
+
+def shorten_gate(runner: Any, block: Any) -> None:
+    """With a few tokens its logits are ours, and float32. So they must be already, or go only to the runner."""
+    gate = runner.gate or getattr(block, "gate", None)
+    if type(gate) is not GateLinear or gate.bias is not None or envs.VLLM_BATCH_INVARIANT:
+        return
+    forward = gate.forward
+
+    def forward_or_few(x: Tensor) -> Any:
+        logits = None if torch.compiler.is_compiling() or x.ndim != 2 else few_logits(x, gate.weight)
+        return forward(x) if logits is None else (logits, None) if gate.return_bias else logits
+
+    if gate.out_dtype == torch.float32 or (gate is runner.gate and runner.moe_config.dp_size == 1):
+        gate.forward = forward_or_few
 
 
 def _groups(router: Any) -> int:

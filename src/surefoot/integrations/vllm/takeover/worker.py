@@ -3,9 +3,11 @@
 import functools
 import inspect
 import os
+from collections.abc import Callable
 from typing import Any
 
 from vllm.config import get_current_vllm_config_or_none
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.warmup import kernel_warmup
 from vllm.platforms import current_platform
@@ -100,11 +102,18 @@ def _skip_the_filters_warm_up() -> None:
 
 
 def _skip_the_gates_warm_up() -> None:
-    """vLLM compiles the CuTe DSL's product for every gate, whether or not any will call it."""
-    warm_up = kernel_warmup._warmup_ll_bf16_router_gemm
+    """vLLM would compile the routers' products that `routing.keep_prebuilt` turns off."""
+    for owner, name in (
+        (kernel_warmup, "_warmup_ll_bf16_router_gemm"),
+        (GateLinear, "_register_ll_fp32w_warmup"),
+        (GateLinear, "_register_sm90_bf16x3_warmup"),
+    ):
+        setattr(owner, name, _unless_whole(getattr(owner, name)))
 
-    def warm_up_if_used(model: Any) -> None:
-        if not wants_whole(_Engine.config) or any(getattr(each, "allow_ll_bf16_gemm", 0) for each in model.modules()):
-            warm_up(model)
 
-    kernel_warmup._warmup_ll_bf16_router_gemm = warm_up_if_used
+def _unless_whole(function: Callable[[Any], None]) -> Callable[[Any], None]:
+    def call(argument: Any) -> None:
+        if not wants_whole(get_current_vllm_config_or_none() or _Engine.config):
+            function(argument)
+
+    return call

@@ -9,7 +9,7 @@ from surefoot import checks
 from surefoot.devices import gpu_of
 from surefoot.errors import InputError
 from surefoot.ops.moe.backends import BACKENDS
-from surefoot.ops.moe.backends.base import Chosen, Scored
+from surefoot.ops.moe.backends.base import Chosen, ExpertsBackend, Scored
 from surefoot.ops.moe.kernels.arguments import MAX_EXPERTS, MAX_TOP_K, Rule
 from surefoot.ops.moe.spec import MAX_SLOTS, ExpertsSpec
 from surefoot.runtime.backends import Fit
@@ -125,13 +125,17 @@ def _route(
     ids: Tensor,
     weights: Tensor,
 ) -> None:
-    check_start_up()
-    name = BACKENDS.choose(backend, _fits(logits.device)).name
+    chosen_backend = backend_on(logits.device, backend)
     if len(logits):
         rule = Rule(is_softmax, renormalizes, group_size, top_groups, scale)
-        BACKENDS[name].route(Scored(logits, bias, padding, rule), Chosen(ids, weights))
+        chosen_backend.route(Scored(logits, bias, padding, rule), Chosen(ids, weights))
+
+
+def backend_on(device: torch.device, asked: str) -> type[ExpertsBackend]:
+    return BACKENDS[BACKENDS.choose(asked, _fits(device)).name]
 
 
 @functools.cache
 def _fits(device: torch.device) -> dict[str, Fit]:
+    check_start_up()
     return BACKENDS.fits(_ANY_SPEC, gpu_of(device))

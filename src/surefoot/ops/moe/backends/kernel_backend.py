@@ -15,7 +15,14 @@ from surefoot.ops.linear.spec import LinearSpec
 from surefoot.ops.moe.backends.base import Chosen, ExpertsBackend, Layer, Mix, Scored
 from surefoot.ops.moe.backends.kernel_call import Kernels, Launch, route_alone
 from surefoot.ops.moe.backends.plans import Load, Plan, Tile
-from surefoot.ops.moe.backends.variants import ROUTE_WIDTHS, combine_variant, plan_variant, route_variant
+from surefoot.ops.moe.backends.variants import (
+    PLAN_WIDTHS,
+    ROUTE_WIDTHS,
+    combine_variant,
+    logits_variant,
+    plan_variant,
+    route_variant,
+)
 from surefoot.ops.moe.backends.workspace import lay_out, planners_for
 from surefoot.ops.moe.kernels.arguments import COMBINE_COLUMNS, ROUNDED_COLUMNS, Schedule
 from surefoot.ops.moe.spec import ExpertsSpec
@@ -42,11 +49,11 @@ class KernelBackend(ExpertsBackend):
     @classmethod
     def variants(cls, spec: ExpertsSpec, gpu: Gpu) -> list[Variant]:
         side, rounded = spec.sides[0], _rounded_type(spec, gpu)
+        phases = (True, True, rounded), (True, False, None), (False, True, None)
         variants = [
+            logits_variant(spec.dtype, gpu),
             *(route_variant(width, each, gpu) for each in (None, rounded) for width in ROUTE_WIDTHS),
-            plan_variant(True, True, rounded, gpu),
-            plan_variant(True, False, None, gpu),
-            plan_variant(False, True, None, gpu),
+            *(plan_variant(width, *phase, gpu) for width in PLAN_WIDTHS for phase in phases),
             *(quantize_variant(side, gpu, width) for width in QUANTIZE_WIDTHS if rounded),
             *(cls.gemm_variant(spec, tile, gpu) for tile in cls.tiles(spec, gpu)),
             combine_variant(spec.dtype, gpu),
@@ -92,8 +99,10 @@ class KernelBackend(ExpertsBackend):
             return [Step(route_variant(load.choices, rounded, gpu), load.tokens + slices)]
         routing = [Step(route_variant(load.choices, None, gpu), load.tokens)] * routes
         if planners == 1:
-            return [*routing, Step(plan_variant(True, True, rounded, gpu), 1 + slices)]
-        count, place = (Step(plan_variant(first, not first, None, gpu), planners) for first in (True, False))
+            return [*routing, Step(plan_variant(load.experts, True, True, rounded, gpu), 1 + slices)]
+        count, place = (
+            Step(plan_variant(load.experts, first, not first, None, gpu), planners) for first in (True, False)
+        )
         return [*routing, count, place, *self._rounding(side, load.tokens)]
 
     def _rounding(self, side: LinearSpec, rows: int) -> list[Step]:

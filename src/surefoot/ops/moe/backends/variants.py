@@ -6,15 +6,15 @@ import torch
 
 from surefoot.devices import Gpu
 from surefoot.ops.linear.backends.variants import aligned_matrix, quantized_parameter
-from surefoot.ops.linear.kernels.arguments import Sizes
+from surefoot.ops.linear.kernels.arguments import Matrix, Sizes
 from surefoot.ops.linear.spec import K_MULTIPLE, LinearSpec
 from surefoot.ops.moe.kernels import arguments as args
 from surefoot.runtime.fits import stored_dtype
 from surefoot.runtime.variant import F32, I32, I64, Parameters, Type, Variant, parameters, pointer, stride
 
 KERNELS = "surefoot.ops.moe.kernels"
-#: A token is routed by the first kernel that has room for its logits.
-ROUTE_WIDTHS = 128, 256, 512, 1024
+#: A layer gets the first kernel that has room for its experts.
+ROUTE_WIDTHS, PLAN_WIDTHS = (128, 256, 512, 1024), (256, 1024)
 _INTEGERS, _FLOATS = pointer(torch.int32), pointer(torch.float32)
 _ANY_FLOATS = args.Floats(_FLOATS, I32, I64)
 _ROUTING = args.Routing(_INTEGERS, I64, _FLOATS, I64, I32, I32, I32, _INTEGERS, I32)
@@ -35,6 +35,12 @@ def gemm_parameters(side: LinearSpec, gpu: Gpu) -> Parameters:
     )
 
 
+def logits_variant(dtype: torch.dtype, gpu: Gpu) -> Variant:
+    rows = aligned_matrix(dtype)
+    declared = parameters(x=rows, weight=rows, out=Matrix(_FLOATS, I64), sizes=_SIZES)
+    return _small_kernel("logits", declared, args.PlainConstants(gpu.has_pdl), warps=8)
+
+
 def route_variant(choices: int, rounded: torch.dtype | None, gpu: Gpu) -> Variant:
     """``rounded`` is the type of an x that it rounds too."""
     width = next(each for each in ROUTE_WIDTHS if choices <= each)
@@ -45,16 +51,17 @@ def route_variant(choices: int, rounded: torch.dtype | None, gpu: Gpu) -> Varian
     return _small_kernel("route", declared + _inputs(rounded, gpu), constants, warps=1)
 
 
-def plan_variant(counts: bool, places: bool, rounded: torch.dtype | None, gpu: Gpu) -> Variant:
+def plan_variant(experts: int, counts: bool, places: bool, rounded: torch.dtype | None, gpu: Gpu) -> Variant:
     declared = parameters(routing=_ROUTING, tiles=_TILES, counters=args.Counters(_INTEGERS, _INTEGERS, I32))
-    constants = args.PlanConstants(counts, places, rounded is not None, gpu.has_pdl)
+    width = next(each for each in PLAN_WIDTHS if experts <= each)
+    constants = args.PlanConstants(width, counts, places, rounded is not None, gpu.has_pdl)
     return _small_kernel("plan", declared + _inputs(rounded, gpu), constants)
 
 
 def combine_variant(dtype: torch.dtype, gpu: Gpu) -> Variant:
     rows = aligned_matrix(dtype)
     declared = parameters(routing=_ROUTING, sizes=_SIZES._replace(n=_SIZES.k), results=rows, out=rows)
-    return _small_kernel("combine", declared, args.CombineConstants(gpu.has_pdl))
+    return _small_kernel("combine", declared, args.PlainConstants(gpu.has_pdl))
 
 
 def _inputs(dtype: torch.dtype | None, gpu: Gpu) -> Parameters:

@@ -1,5 +1,6 @@
 """The kernels of a layer of experts. A *slot* is one of a token's choices: ``slot = token * top_k + choice``.
 
+logits     the router's product, where an adapter has only a few tokens
 route      logits to ids and weights, if the call was given logits
 plan       groups the slots by expert, into tiles
 gemm       gathers each tile's rows of x, multiplies them by its expert's `w_in`, and activates

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 MAX_EXPERTS, MAX_TOP_K = 1024, 64
+MAX_ROUTER_WIDTH = 8192
 #: Of a tile's record, in int32, before its slots.
 RECORD_HEADER = 4
 #: Slots that a program of `plan` takes at a time, and the most programs that it has.
@@ -112,11 +113,12 @@ class RouteConstants(NamedTuple):
 
 
 class PlanConstants(NamedTuple):
+    EXPERTS: int
     COUNTS: bool
     PLACES: bool
     ROUNDS: bool
     PDL: bool
 
 
-class CombineConstants(NamedTuple):
+class PlainConstants(NamedTuple):
     PDL: bool

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from surefoot.ops.linear.kernels.arguments import Matrix, Sizes
 from surefoot.ops.moe.kernels import arguments
-from surefoot.ops.moe.kernels.arguments import CombineConstants, Routing
+from surefoot.ops.moe.kernels.arguments import PlainConstants, Routing
 from surefoot.ops.moe.kernels.tiles import NO_EXPERT, local_experts
 from surefoot.runtime.kernels.pdl import pdl_launch_dependents, pdl_wait
 
@@ -14,7 +14,7 @@ _AT_ONCE = tl.constexpr(8)  # slots whose loads are in flight together
 
 
 @triton.jit
-def combine(routing: Routing, sizes: Sizes, results: Matrix, out: Matrix, C: CombineConstants) -> None:
+def combine(routing: Routing, sizes: Sizes, results: Matrix, out: Matrix, C: PlainConstants) -> None:
     """``out[token] = sum of weight * results[slot]``, in the slots' order. Grid: each token's runs of columns.
 
     The routing was complete before the product that this follows let it start, so it is read ahead of the wait.

@@ -14,7 +14,7 @@ from surefoot.ops.moe.kernels.tiles import HEADER, NO_EXPERT, local_experts, rec
 from surefoot.runtime.kernels.common import is_given
 from surefoot.runtime.kernels.pdl import pdl_launch_dependents, pdl_wait
 
-_SLOTS, _EXPERTS = tl.constexpr(arguments.PLAN_SLOTS), tl.constexpr(arguments.MAX_EXPERTS)
+_SLOTS = tl.constexpr(arguments.PLAN_SLOTS)
 _ROUNDED_COLUMNS = tl.constexpr(arguments.ROUNDED_COLUMNS)
 _AT_ONCE = tl.constexpr(8)  # programs' counts whose loads are in flight together
 _SIZE_CLASS = tl.constexpr(32)  # slots
@@ -33,9 +33,9 @@ def plan(
         pdl_wait(C.PDL)
         if is_given(tiles.count):
             if C.COUNTS:
-                _count(routing, counters)
+                _count(routing, counters, C)
             if C.PLACES:
-                _place(routing, tiles, counters, 1 if C.COUNTS else _AT_ONCE)
+                _place(routing, tiles, counters, C)
         else:
             slots = tl.arange(0, _SLOTS)
             write_lone_tiles(tiles, slots, _experts_of(routing, slots), slots < routing.tokens * routing.top_k)
@@ -44,9 +44,9 @@ def plan(
 
 
 @triton.jit
-def _count(routing: Routing, counters: Counters) -> None:
+def _count(routing: Routing, counters: Counters, C: PlanConstants) -> None:
     own = counters.counts + tl.program_id(0) * routing.experts
-    tl.store(own + tl.arange(0, _EXPERTS), 0, tl.arange(0, _EXPERTS) < routing.experts)
+    tl.store(own + tl.arange(0, C.EXPERTS), 0, tl.arange(0, C.EXPERTS) < routing.experts)
     tl.debug_barrier()
     for first in range(tl.program_id(0) * _SLOTS, routing.tokens * routing.top_k, counters.planners * _SLOTS):
         slots = first + tl.arange(0, _SLOTS)
@@ -57,11 +57,11 @@ def _count(routing: Routing, counters: Counters) -> None:
 
 
 @triton.jit
-def _place(routing: Routing, tiles: Tiles, counters: Counters, AT_ONCE: tl.constexpr) -> None:
+def _place(routing: Routing, tiles: Tiles, counters: Counters, C: PlanConstants) -> None:
     """An expert's slots are shared evenly among as few tiles as hold them."""
     first = tl.program_id(0) * _SLOTS
     experts, ranks = _counted(routing, counters, first)
-    totals, earlier = _add_up_counts(routing, counters, AT_ONCE)
+    totals, earlier = _add_up_counts(routing, counters, C)
     counts = tl.cdiv(totals, tiles.capacity)
     sizes = tl.cdiv(totals, tl.maximum(counts, 1))
     first_tiles, count = _largest_first(counts, sizes, tiles.capacity)
@@ -78,9 +78,10 @@ def _place(routing: Routing, tiles: Tiles, counters: Counters, AT_ONCE: tl.const
 
 
 @triton.jit
-def _add_up_counts(routing: Routing, counters: Counters, AT_ONCE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _add_up_counts(routing: Routing, counters: Counters, C: PlanConstants) -> tuple[tl.tensor, tl.tensor]:
     """Each expert's slots: all, and those of the planners before this one."""
-    experts = tl.arange(0, _EXPERTS)
+    AT_ONCE: tl.constexpr = 1 if C.COUNTS else _AT_ONCE
+    experts = tl.arange(0, C.EXPERTS)
     totals, earlier = tl.zeros_like(experts), tl.zeros_like(experts)
     for first in range(0, counters.planners, AT_ONCE):
         for step in tl.static_range(AT_ONCE):

@@ -1,0 +1,29 @@
+"""The router's product, for adapters. A linear layer would split so small a product, and take a second launch."""
+
+import torch
+from torch import Tensor
+
+from surefoot.ops.linear.backends.base import is_aligned, row_stride
+from surefoot.ops.linear.spec import K_MULTIPLE
+from surefoot.ops.moe.api.routing import backend_on
+from surefoot.ops.moe.backends.torch_backend import TorchBackend
+from surefoot.ops.moe.backends.variants import logits_variant
+from surefoot.ops.moe.kernels.arguments import MAX_ROUTER_WIDTH
+from surefoot.runtime.loader import load_once
+
+#: Every logit reads its own two rows, which pays only while the GPU holds all the programs at once.
+_MOST_LOGITS = 1024
+
+
+def few_logits(x: Tensor, weight: Tensor) -> Tensor | None:
+    """``x @ weight.T`` in float32, or None where a linear layer is the better way."""
+    (tokens, k), n, device = x.shape, len(weight), x.device
+    suits = 0 < tokens * n <= _MOST_LOGITS and k <= MAX_ROUTER_WIDTH and not k % K_MULTIPLE and k == weight.shape[1]
+    if not (suits and x.dtype == weight.dtype and x.itemsize == 2 and is_aligned(x) and is_aligned(weight)):
+        return None
+    if backend_on(device, "auto") is TorchBackend:
+        return None
+    out = torch.empty(tokens, n, dtype=torch.float32, device=device)
+    rows = (value for matrix in (x, weight, out) for value in (matrix.data_ptr(), row_stride(matrix)))
+    load_once(logits_variant, device, x.dtype)(((tokens * n, 1),), (*rows, tokens, n, k))
+    return out
