@@ -18,7 +18,7 @@ def select(patterns):
 
 
 def test_the_standard_cases_and_their_work():
-    cases = {case.name: case for case in select(["*"]) if not case.group.startswith(("sampling-", "linear-"))}
+    cases = {case.name: case for case in select(["*"]) if not case.group.startswith(("sampling-", "linear-", "moe-"))}
     assert cases.pop("cold-start").group == "start-up"
     assert len(cases) == 24 + 16
     assert cases["decode-64x4k"].bytes_moved == 64 * (4096 * 8 * 128 * 2 * 2 + 32 * 128 * 2 * 2)

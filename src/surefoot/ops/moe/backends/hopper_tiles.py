@@ -38,15 +38,17 @@ class HopperTile(NamedTuple):
 
 _T = HopperTile
 DENSE = (
-    _T((16,), 2, 2, 6, 96),
+    _T((16,), 1, 4, 5, 96),
     _T((32, 32), 2, 2, 4, 120),
-    _T((128, 32), 2, 1, 5, 200, records=4, gatherer_registers=72),
-    _T((128, 64, 64), 2, 1, 4, 200, records=4, gatherer_registers=72),
+    _T((128, 32), 2, 1, 6, 200, records=4, gatherer_registers=72),
+    _T((128, 128, 32), 2, 1, 4, 200, records=4, gatherer_registers=72),
 )
 FP8 = (
+    _T((16,), 1, 4, 5, 112, 4),
     _T((16,), 2, 2, 5, 112, 2),
     _T((32, 32), 2, 2, 4, 168, 2),
-    _T((64, 32, 32), 2, 2, 3, 200, 2, 4, 72),
+    _T((128,), 2, 1, 6, 200, records=4, gatherer_registers=72),
+    _T((128, 32), 2, 1, 5, 200, records=4, gatherer_registers=72),
 )
 WIDENED = (
     _T((16,), 2, 2, 5, 168, 2),

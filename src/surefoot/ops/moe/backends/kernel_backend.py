@@ -79,7 +79,7 @@ class KernelBackend(ExpertsBackend):
         (first, second), spec, gpu = self.spec.sides, self.spec, self.gpu
         gemm, schedules = self.gemm_variant(spec, plan.tile, gpu), []
         for side, divisor in ((first, spec.top_k), (second, 1)):
-            rows, order = plan.rows(load, side.n), (plan.most_tiles(load), plan.band(load), plan.weight_policy(load))
+            rows, order = plan.rows(load, side.n), (plan.most_tiles(load), plan.band(load))
             schedules.append(Schedule(rows, ceil_div(side.n, rows), *order, side is second, *fast_divisor(divisor)[1:]))
         items = (each.most_tiles * each.row_tiles for each in schedules)
         up, down = (Step(gemm, min(count, plan.programs or count)) for count in items)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from surefoot.ops.linear.kernels.arguments import EVICT_FIRST, EVICT_NORMAL
 from surefoot.ops.moe.backends.workspace import LEAST_CAPACITY, MOST_LONE_SLOTS
 from surefoot.ops.moe.kernels.arguments import GROUP_ROWS
 from surefoot.runtime.variant import ceil_div, round_up
@@ -77,16 +76,17 @@ class Plan(NamedTuple):
     def band(self, load: Load) -> int:
         return 1 if load.tokens <= self.tile.capacity else _BAND_TILES
 
-    def weight_policy(self, load: Load) -> int:
-        """A weight that is read only once would push x, the cache and the kernels' code out of the L2."""
-        return EVICT_FIRST if 2 * load.mean_slots <= self.tile.capacity else EVICT_NORMAL
-
     def describe(self) -> str:
         return f"tiles of {self.tile.capacity} slots by {self.tile.block_n} rows"
 
 
 def by_fit(tiles: Sequence[Tile], load: Load) -> list[Tile]:
-    """First the smallest that holds twice an expert's mean, since routing is never even. Then those nearest to it."""
+    """First the smallest that holds twice an expert's mean, since routing is never even. Then those nearest to it.
+
+    Of two that hold as many, the narrower suits a single token, whose few items must cover the GPU.
+    """
     wanted = min(load.tokens, 2 * load.mean_slots)
-    place = next((place for place, tile in enumerate(tiles) if wanted <= tile.capacity), len(tiles) - 1)
+    capacity = next((tile.capacity for tile in tiles if wanted <= tile.capacity), tiles[-1].capacity)
+    places = [place for place, tile in enumerate(tiles) if tile.capacity == capacity]
+    place = places[0 if load.tokens == 1 else -1]
     return [tile for _, tile in sorted(enumerate(tiles), key=lambda each: abs(each[0] - place))]

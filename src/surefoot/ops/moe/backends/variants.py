@@ -26,7 +26,7 @@ def gemm_parameters(side: LinearSpec, gpu: Gpu) -> Parameters:
     weights, step = pointer(stored_dtype(side.weight_dtype, gpu), 16), stride(16 // side.weight_dtype.itemsize)
     return _inputs(side.dtype, gpu) + parameters(
         tiles=_TILES,
-        schedule=args.Schedule(Type("i32", args.GROUP_ROWS), I32, I32, I32, I32, I32, I32, I32),
+        schedule=args.Schedule(Type("i32", args.GROUP_ROWS), I32, I32, I32, I32, I32, I32),
         results=aligned_matrix(side.dtype),
         weight=args.Stack(weights, step, step, I32, I32, I32),
         scales=args.Scales(_FLOATS, I64, I64, I64, I32),

@@ -71,7 +71,6 @@ class Schedule(NamedTuple):
     row_tiles: Any
     most_tiles: Any  # of slots
     band: Any  # tiles of slots that pass over the weight together
-    weight_policy: Any  # for the L2
     is_planned: Any  # before the kernel ahead of this one began
     multiplier: Any  # with which `fast_div` turns a slot into its row of x
     shift: Any

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
-from surefoot.ops.linear.kernels.arguments import Quantized
+from surefoot.ops.linear.kernels.arguments import EVICT_FIRST, Quantized
 from surefoot.ops.linear.kernels.gemm import inputs_of
 from surefoot.ops.linear.kernels.hopper.loaders import STEP_BYTES, copy_scales
 from surefoot.ops.linear.kernels.hopper.stages import Stages, stage_scales, step_index
@@ -21,6 +21,7 @@ from surefoot.runtime.kernels.gluon_compat import async_load, reinterpret, tma_l
 from surefoot.runtime.kernels.pdl import pdl_sync
 from surefoot.runtime.kernels.pipeline import producer_acquire
 
+_WEIGHT_POLICY = gl.constexpr(EVICT_FIRST)  # or the weights would push x and the kernels' code out of the L2
 GATHERER_WARPS = gl.constexpr(4)
 
 
@@ -52,7 +53,7 @@ def load_weights(
             expect_bytes(full, C.STEPS * STEP_BYTES * schedule.rows)
             for step in gl.static_range(C.STEPS):
                 target = boxes.index(step_index(stages, n, step, C))
-                hint_next_load(schedule.weight_policy)
+                hint_next_load(_WEIGHT_POLICY)
                 tma_load(descriptor, [expert, first_row // GROUP_ROWS, 0, 0, first + step * C.BLOCK_K], full, target)
             n += 1
         taken += 1
