@@ -14,6 +14,8 @@ from surefoot.ops.elementwise.operator import OPERATOR as ELEMENTWISE
 from surefoot.ops.linear.backends import BACKENDS as LINEAR_BACKENDS
 from surefoot.ops.linear.spec import LinearSpec
 from surefoot.ops.model import AttentionLayer, Model
+from surefoot.ops.moe.backends import BACKENDS as EXPERTS_BACKENDS
+from surefoot.ops.moe.spec import ExpertsSpec
 from surefoot.runtime import finder
 from surefoot.runtime.compiler import spilled_bytes
 from tests.runtime.targets import SLOW_TARGETS, TARGETS, compiled_shared_bytes
@@ -69,6 +71,13 @@ def test_a_decode_s_fp8_product_compiles_and_fits(gpu):
     """It has the most code that differs between GPUs. The other linear kernels are left to the slow test."""
     backend = LINEAR_BACKENDS.supporting(W8A8, gpu)[0]
     compiled_shared_bytes(backend.gemm_variant(W8A8, backend.plans(W8A8, gpu, tokens=1)[0].tile, gpu), gpu)
+
+
+@each_target
+def test_a_decode_s_fp8_experts_compile_and_fit(gpu):
+    spec = ExpertsSpec(experts=8, top_k=2, hidden=256, width=256, weight_dtype=W8A8.weight_dtype, fp8_inputs=True)
+    backend = EXPERTS_BACKENDS.supporting(spec, gpu)[0]
+    compiled_shared_bytes(backend.gemm_variant(spec, backend.tiles(spec, gpu)[0], gpu), gpu)
 
 
 @each_target

@@ -29,6 +29,8 @@ def test_a_family_that_is_not_compiled_is_ours(tmp_path, family):
     assert FUSED_ROPE in log
     assert all(".gate " in line for line in re.findall("Surefoot leaves.*", log))
     assert "torch.compile took" not in log
+    if family == "mixtral":
+        assert "linear layers (7)" in log  # two in each attention, the gates and the LM head
 
 
 def test_nemotron_has_no_gate_and_nothing_is_autotuned(tmp_path):

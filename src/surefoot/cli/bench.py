@@ -35,7 +35,7 @@ def bench(
 ) -> None:
     """Time the standard cases beside whichever rivals are installed, and check every result.
 
-    All need a GPU but those of --case cpu and --case cpu-linear.
+    All need a GPU but those of --case 'cpu*'.
     """
     import torch
 

@@ -18,11 +18,13 @@ from surefoot.integrations.vllm.takeover.report import Report
 
 def take_over(model: nn.Module, vllm_config: Any) -> Report:
     report, is_compiled = Report(), vllm_config.compilation_config.mode != CompilationMode.NONE
+    first_names = {module: name for name, module in model.named_modules()}
     for name, module in model.named_modules(remove_duplicate=False):  # layers may share an activation
         if isinstance(module, PPMissingLayer):
             continue
         if isinstance(module, (LinearBase, VocabParallelEmbedding)):
-            _take_linear(name, module, vllm_config, report)
+            if name == first_names[module]:  # a gate and shared experts are also children of the experts' runner
+                _take_linear(name, module, vllm_config, report)
         elif isinstance(module, AttentionLayerBase):
             if isinstance(getattr(module, "impl", None), SurefootImpl):
                 report.served["attention layers"] += 1
