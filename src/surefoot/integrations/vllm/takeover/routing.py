@@ -91,7 +91,7 @@ def keep_prebuilt(gate: Any) -> str | None:
 
 def shorten_gate(runner: Any, block: Any) -> None:
     """With a few tokens its logits are ours, and float32. So they must be already, or go only to the runner."""
-    gate = runner.gate or getattr(block, "gate", None)
+    gate: Any = runner.gate or getattr(block, "gate", None)
     if type(gate) is not GateLinear or gate.bias is not None or envs.VLLM_BATCH_INVARIANT:
         return
     forward = gate.forward
