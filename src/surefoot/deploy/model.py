@@ -66,9 +66,10 @@ def read_model(
         else:
             model, auto_dtype = replace(model, dtype=dtype, dtype_source="--dtype"), dtype
         model = _with_cache_type(model, whole, quant_file, kv_dtype)
-        model = with_linear_layers(model, text.family, _with_defaults(text.config, text.family), whole, quant_file, tp)
+        sizes = _with_defaults(text.config, text.family)
+        model = with_linear_layers(model, text.family, sizes, whole, quant_file, tp)
         model = replace(model, architecture=architecture_of(text.family, text.config, whole, quant_file))
-        model = with_experts(model, _with_defaults(text.config, text.family), whole, quant_file, tp)
+        model = with_experts(model, sizes, whole, quant_file, tp)
         model = as_run_by(servers, model, auto_dtype, _stated_softcap(text.config))
         layers_of(model)  # an operator may refuse the options
     except CannotTellError as error:

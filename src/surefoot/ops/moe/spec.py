@@ -46,8 +46,9 @@ class ExpertsSpec:
                     f"{name} is {size}; it must be a multiple of {K_MULTIPLE}. Pad the weights with zeros."
                 )
         object.__setattr__(self, "gated", checks.switch("gated", self.gated))
+        checked = self.side(1, K_MULTIPLE)
         for name in ("block_scales", "fp8_inputs", "batch_invariant"):
-            object.__setattr__(self, name, getattr(self.side(1, K_MULTIPLE), name))
+            object.__setattr__(self, name, getattr(checked, name))
 
     def side(self, n: int, k: int) -> LinearSpec:
         return LinearSpec(

@@ -71,10 +71,9 @@ def take_over(runner: Any) -> str | None:
         return f"it has no kernel for this {type(router).__name__}"
     if router.scoring_func not in ("softmax", "sigmoid"):
         return f"it has no kernel for {router.scoring_func} scores"
-    if _groups(router) > 1 and (
-        router.global_num_experts % _groups(router) or router.global_num_experts == _groups(router)
-    ):
-        return f"vLLM ignores its {_groups(router)} groups"
+    groups = _groups(router)
+    if groups > 1 and (router.global_num_experts % groups or router.global_num_experts == groups):
+        return f"vLLM ignores its {groups} groups"
     Routing(runner)
     return None
 

@@ -74,7 +74,7 @@ class Kernels:
 
         def at(tokens: int) -> str:
             launch = backend.launch_for(tokens, self._choices, False)
-            return launch.plan.describe() + ", one for each slot" * launch.plan.is_lone(launch.load)
+            return launch.plan.name + ", one for each slot" * launch.plan.is_lone(launch.load)
 
         return describe_plans(at, backend.max_tokens, backend.winners, backend.spec.sides[0], backend.gpu)
 

@@ -56,7 +56,8 @@ class Plan(NamedTuple):
 
     @property
     def name(self) -> str:
-        return self.describe()
+        """As a tuning table stores it, and as `explain` shows it."""
+        return f"tiles of {self.tile.capacity} slots by {self.tile.block_n} rows"
 
     def is_lone(self, load: Load) -> bool:
         return load.seldom_shares and self.tile.capacity == LEAST_CAPACITY
@@ -75,9 +76,6 @@ class Plan(NamedTuple):
 
     def band(self, load: Load) -> int:
         return 1 if load.tokens <= self.tile.capacity else _BAND_TILES
-
-    def describe(self) -> str:
-        return f"tiles of {self.tile.capacity} slots by {self.tile.block_n} rows"
 
 
 def by_fit(tiles: Sequence[Tile], load: Load) -> list[Tile]:
