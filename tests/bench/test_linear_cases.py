@@ -13,7 +13,18 @@ from surefoot.ops.benchmark import CannotServe, Suite
 from surefoot.ops.linear.bench.case import Cases
 from surefoot.ops.linear.bench.contenders import CONTENDERS, VLLM_CONTENDERS
 from surefoot.ops.linear.bench.weights import layers_for
-from surefoot.ops.linear.bench.workloads import BF16, BLOCK, CHANNEL, EXACT, FORMATS, LinearWorkload, Matrix
+from surefoot.ops.linear.bench.workloads import (
+    BF16,
+    BLOCK,
+    CHANNEL,
+    EXACT,
+    FORMATS,
+    INT4,
+    MXFP4,
+    NVFP4,
+    LinearWorkload,
+    Matrix,
+)
 from tests.bench.test_cases import select
 from tests.support import DEVICE, HAS_GPU
 
@@ -29,7 +40,9 @@ def small_case(*arguments, device=DEVICE, **sizes):
 
 def test_the_standard_cases_and_their_work():
     cases = {case.name: case for case in select(["*"]) if case.group.startswith("linear-")}
-    assert len(cases) == 4 * 6 * 5
+    assert len(cases) == 7 * 6 * 5
+    assert cases["linear-nvfp4-out-8b-1"].bytes_moved == 4096 * (2048 + 256) + 2 * (4096 + 4096)
+    assert cases["linear-int4-out-8b-1"].bytes_moved == 4096 * (2048 + 2 * 32) + 2 * (4096 + 4096)
     assert cases["linear-bf16-qkv-8b-1"].bytes_moved == 2 * (6144 * 4096 + 6144 + 4096)
     assert cases["linear-block-down-8b-16"].bytes_moved == 4096 * 12288 + 2 * 16 * (4096 + 12288)
     assert cases["linear-exact-up-32b-4096"].flops == 2 * 4096 * 51200 * 5120
@@ -54,7 +67,9 @@ def test_the_cliffs_run_only_when_named_and_have_the_models_shapes():
     assert all(k % 16 == 0 for _, k in shapes.values())
     assert all(case.tokens % 4 and case.tokens <= 8192 for case in cases)
     assert len(list(groupby(case.matrix for case in cases))) <= len(shapes)  # or weights would be made again
-    assert {case.matrix.format for case in select(["cliffs-*-mimo-7b-tp8-down-*"])} == set(FORMATS)
+    assert {case.matrix.format for case in select(["cliffs-*-mimo-7b-tp1-down-*"])} == set(FORMATS) - {MXFP4}
+    # 1,376 columns, which groups of 128 do not divide
+    assert {case.matrix.format for case in select(["cliffs-*-mimo-7b-tp8-down-*"])} == set(FORMATS) - {MXFP4, INT4}
 
 
 @pytest.mark.parametrize(
@@ -63,7 +78,7 @@ def test_the_cliffs_run_only_when_named_and_have_the_models_shapes():
         *(("surefoot", format) for format in FORMATS),
         ("surefoot-invariant", BLOCK),
         ("pytorch", BF16),
-        ("pytorch", EXACT),
+        *(("pytorch", format) for format in (EXACT, NVFP4, MXFP4, INT4)),
         ("pytorch-scaled-mm", CHANNEL),
     ],
     ids=lambda value: getattr(value, "name", value),
@@ -71,7 +86,7 @@ def test_the_cliffs_run_only_when_named_and_have_the_models_shapes():
 def test_the_check_passes_a_right_result_and_fails_a_wrong_one(name, format):
     if name == "pytorch-scaled-mm" and HAS_GPU and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs fp8 tensor cores")
-    case = small_case(format)
+    case = small_case(format, k=384 if format.packed else 400)
     run = CONTENDERS[name](case)
     assert case.check(run)[1]
     assert not case.check(lambda layer: run(layer + 1))[1]
@@ -96,7 +111,9 @@ def test_the_check_sees_the_last_row_and_column_and_a_nan_outside_its_sample():
         ("vllm-cutlass", CHANNEL, 264),  # which is padded
         ("vllm-cutlass", BLOCK, 272),
         ("vllm-deepgemm", BLOCK, 320),
-        ("vllm-marlin", EXACT, 264),
+        *(("vllm-marlin", format, 264) for format in (EXACT, NVFP4, MXFP4, INT4)),
+        *(("vllm-humming", format, 264) for format in (NVFP4, MXFP4, INT4)),
+        ("vllm-machete", INT4, 256),
         ("vllm-scaled-mm", CHANNEL, 272),
         ("vllm-scaled-mm", BLOCK, 256),
     ],
@@ -107,6 +124,7 @@ def test_vllm_s_kernels_pass_the_check(name, format, n):
         pytest.skip("needs an sm90 GPU")
     case = small_case(format, n=n, k=512)
     assert case.check(VLLM_CONTENDERS[name](case), is_ours=False)[1]
+    assert case.check(CONTENDERS["surefoot"](case))[1]  # no rival repacked the shared weight in place
 
 
 def test_weights_and_layers_are_made_once_for_a_shape():

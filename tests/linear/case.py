@@ -4,20 +4,23 @@ import pytest
 import torch
 
 import surefoot as sf
-from tests.linear import reference
+from tests.linear import four_bit, reference
 from tests.linear.reference import BLOCK, E4M3
 from tests.support import DEVICE, HALF, HAS_GPU
 
 #: A format is the weight's kind of scale, then how x is rounded, if it is.
 SCALES = ("tensor", "channel", "block")
-FORMATS = ("dense", *(kind + rounding for rounding in ("", "-dynamic", "-static") for kind in SCALES))
+FORMATS = ("dense", *(kind + rounding for rounding in ("", "-dynamic", "-static") for kind in SCALES), *four_bit.KINDS)
 #: One for each path through the kernels.
-MAIN_FORMATS = ("dense", "block", "channel-dynamic", "block-dynamic")
+READ_IN_PLACE = ("dense", "block", "channel-dynamic", "block-dynamic")
+MAIN_FORMATS = (*READ_IN_PLACE, *(four_bit.KINDS[:5] if HAS_GPU else ("nvfp4", "int4g64")))
 HALVES = (torch.bfloat16, torch.float16) if HAS_GPU else (torch.float16,)
 HAS_FP8 = HAS_GPU and torch.cuda.get_device_capability() >= (8, 9) and not torch.version.hip
 
 
-def skip_unless_served(backend, *dtypes):
+def skip_unless_served(backend, *dtypes, form=None):
+    if backend == "hopper" and form == "mxfp4" and torch.float16 in dtypes:
+        pytest.skip("the Hopper kernel takes MXFP4 only with bfloat16")
     if backend == "triton" and not HAS_GPU and torch.bfloat16 in dtypes:
         pytest.skip("the interpreter computes bfloat16 wrongly")
     if backend == "hopper" and (torch.float32 in dtypes or len(set(dtypes)) > 1):
@@ -52,9 +55,12 @@ class Case:
 
     def __init__(self, form="dense", n=72, k=144, *, dtype=HALF, bias=True, exact=False, weight_dtype=None):
         self.kind, _, self.rounding = form.partition("-")
-        self.n, self.k, self.dtype, self.exact = n, k, dtype, exact
+        k = four_bit.suitable_k(self.kind, k)
+        self.n, self.k, self.dtype, self.exact, self.extra = n, k, dtype, exact, None
         values = _integers(-7, 7, n, k) if exact else randn(n, k)
-        if self.kind == "dense":
+        if self.kind in four_bit.KINDS:
+            _, self.values, self.scales, self.extra = four_bit.random_checkpoint(self.kind, n, k, exact)
+        elif self.kind == "dense":
             self.values, self.scales = (values / (8 if exact else k**0.5)).to(weight_dtype or dtype), None
         else:
             shape = {"tensor": (), "channel": (n,), "block": (-(-n // BLOCK), -(-k // BLOCK))}[self.kind]
@@ -66,7 +72,12 @@ class Case:
         static_scale = 1 / 8 if exact else 0.006  # at which a few of x saturate
         self.input_scale = torch.tensor(static_scale, device=DEVICE) if self.rounding == "static" else None
 
+    def checkpoint(self):
+        return four_bit.Checkpoint(self.kind, self.values, self.scales, self.extra)
+
     def weight(self):
+        if self.kind in four_bit.KINDS:
+            return self.checkpoint().weight()
         if self.scales is None:
             return sf.Weight.dense(self.values)
         return sf.Weight.fp8(self.values, self.scales, (BLOCK, BLOCK) if self.kind == "block" else None)
@@ -88,6 +99,8 @@ class Case:
         return (x * _powers_of_two(tokens, groups).repeat_interleave(BLOCK, 1)[:, : self.k]).to(self.dtype)
 
     def matrix(self):
+        if self.kind in four_bit.KINDS:
+            return self.checkpoint().matrix()
         return reference.matrix_of(self.values, self.scales)
 
     def input_scales(self, x):

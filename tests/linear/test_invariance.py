@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from tests.linear.case import HALVES, MAIN_FORMATS, Case, same_bits
+from tests.linear.case import HALVES, MAIN_FORMATS, Case, same_bits, skip_unless_served
 from tests.support import DEVICE, HALF, HAS_GPU
 
 MOST_TOKENS = 5000 if HAS_GPU else 70
@@ -28,6 +28,7 @@ def batch_sizes(backend, dice):
 )
 def test_a_row_has_the_same_bits_in_random_batches(backend, form, dtype):
     """The default mode would split this k. Each batch is drawn from a few rows, and all of it is compared."""
+    skip_unless_served(backend, dtype, form=form)
     case, dice = Case(form, *((776, 2064) if HAS_GPU else (16, 1024)), dtype=dtype), random.Random(0)
     linear, rows = case.layer(backend, batch_invariant=True, max_tokens=MOST_TOKENS), case.inputs(64 if HAS_GPU else 2)
     alone = torch.cat([linear(row) for row in rows.split(1)])

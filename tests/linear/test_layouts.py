@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tests.linear.case import MAIN_FORMATS, Case, bytes_of, same_bits
+from tests.linear.case import MAIN_FORMATS, READ_IN_PLACE, Case, bytes_of, same_bits
 from tests.support import DEVICE, HALF, HAS_GPU, Guarded, GuardedAllocations, sparse_storage
 
 TOKENS = (1, 7, 50, 300) if HAS_GPU else (3,)
@@ -65,7 +65,7 @@ def test_max_tokens_stay_within_the_workspace(kernel_backend, form, tokens):
         case.assert_matches(x, y)
 
 
-@pytest.mark.parametrize("form", MAIN_FORMATS)
+@pytest.mark.parametrize("form", READ_IN_PLACE)
 def test_a_weight_and_its_scales_may_be_views(backend, form):
     case = Case(form, 130, 144, exact=True)
     case.values = among_nans(case.values, 16, (160, 1))

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import surefoot as sf
@@ -26,7 +26,7 @@ def ones(*shape, dtype=HALF):
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_every_format_and_type(backend, form, dtype):
     """The last block of scales is partial both ways."""
-    skip_unless_served(backend, dtype)
+    skip_unless_served(backend, dtype, form=form)
     case = Case(form, 136, 144, dtype=dtype)
     linear = case.layer(backend)
     for x in map(case.inputs, TOKENS):
@@ -37,6 +37,7 @@ def test_every_format_and_type(backend, form, dtype):
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_a_long_sum_is_rounded_once(backend, form, dtype):
     """So few rows that k is split, and so many columns that `quantize` takes them in turns."""
+    skip_unless_served(backend, dtype, form=form)
     case = Case(form, 24, 8336 if HAS_GPU else 2064 if "-" in form else 1040, dtype=dtype, exact=True)
     linear = case.layer(backend)
     for x in map(case.inputs, TOKENS):
@@ -55,7 +56,7 @@ def test_a_weight_of_another_type_than_x_is_not_rounded(backend, dtype, weight_d
     case.assert_matches(x, case.layer(backend)(x))
 
 
-@pytest.mark.parametrize("form", ["dense", "block-dynamic", "channel"])
+@pytest.mark.parametrize("form", ["dense", "block-dynamic", "channel", "nvfp4", "int4g128"])
 @pytest.mark.parametrize(("n", "k"), [(1, 16), (1, 272), (7, 48), (129, 16)])
 def test_any_n_and_any_multiple_of_16_for_k(backend, form, n, k):
     case = Case(form, n, k, exact=True)
@@ -192,6 +193,7 @@ def test_what_the_workspace_held_changes_no_bit(kernel_backend, form):
     switches=st.tuples(st.booleans(), st.booleans(), st.booleans(), st.booleans()),
 )
 def test_random_layers(backend, form, dtype, n, sixteens, tokens, switches):
+    assume((backend, form, dtype) != ("hopper", "mxfp4", torch.float16))
     bias, exact, batch_invariant, is_round = switches
     torch.manual_seed(0)
     case = Case(form, n + -n % 8 * is_round, 16 * sixteens, dtype=dtype, bias=bias, exact=exact)

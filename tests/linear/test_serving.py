@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import surefoot as sf
-from tests.linear.case import MAIN_FORMATS, Case, same_bits
+from tests.linear.case import MAIN_FORMATS, READ_IN_PLACE, Case, same_bits
 from tests.support import DEVICE, HALF, HAS_GPU, HAS_HOPPER, capture, no_waiting_or_allocating
 
 TOKENS = (1, 12, 50, 300) if HAS_GPU else (2,)
@@ -17,7 +17,7 @@ def tensors_of(case):
     return [each for each in (case.scales, case.input_scale, case.bias, case.values) if each is not None]
 
 
-@pytest.mark.parametrize("form", [*MAIN_FORMATS, "tensor-static"])
+@pytest.mark.parametrize("form", [*READ_IN_PLACE, "tensor-static"])
 def test_what_is_loaded_into_the_tensors_is_what_the_next_call_uses(backend, form):
     case, reloaded = Case(form), Case(form)
     linear = case.layer(backend)
@@ -32,7 +32,7 @@ def test_what_is_loaded_into_the_tensors_is_what_the_next_call_uses(backend, for
         case.assert_matches(x, linear(x))
 
 
-@pytest.mark.parametrize("form", MAIN_FORMATS)
+@pytest.mark.parametrize("form", READ_IN_PLACE)
 @pytest.mark.parametrize("writer", ["copy", "kernel"])
 def test_a_weight_written_just_before_a_call_is_not_read_too_early(gpu_backend, form, writer):
     """A kernel may fetch its weight before it waits for the last one. In a graph nothing comes between the two."""
@@ -68,7 +68,7 @@ def test_layers_share_a_workspace(backend):
             case.assert_matches(x, y)
 
 
-@pytest.mark.parametrize("form", MAIN_FORMATS)
+@pytest.mark.parametrize("form", READ_IN_PLACE)
 def test_the_workspace_is_known_from_a_weight_with_no_values(backend, form):
     case = Case(form)
     sizes = {case.layer(backend, max_tokens=300, batch_invariant=each).workspace_bytes for each in (False, True)}

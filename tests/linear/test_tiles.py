@@ -11,7 +11,7 @@ from surefoot.ops.linear.backends import BACKENDS
 from surefoot.ops.linear.backends.workspace import lay_out
 from surefoot.ops.linear.kernels.arguments import MAX_SPLITS
 from surefoot.ops.linear.spec import LinearSpec
-from tests.linear import forcing
+from tests.linear import forcing, four_bit
 from tests.linear.case import HALVES, MAIN_FORMATS, Case, described, same_bits
 from tests.linear.reference import E4M3
 from tests.support import DEVICE, HALF, HAS_GPU, HAS_HOPPER, Guarded, capture
@@ -21,6 +21,8 @@ GPU = gpu_of(resolve(DEVICE))
 
 def spec_of(form, dtype=HALF, n=128, k=128, **fields):
     formats = {"weight_dtype": dtype if form == "dense" else E4M3, "block_scales": form.startswith("block")}
+    if form in four_bit.KINDS:
+        formats |= {"weight_dtype": torch.uint8, "packing": four_bit.packing_of(form)}
     return LinearSpec(n=n, k=k, dtype=dtype, fp8_inputs="-" in form, **formats, **fields)
 
 
@@ -28,6 +30,7 @@ def every_tile(forms, dtypes):
     return [
         pytest.param(backend, form, dtype, tile, id=f"{backend}-{form}-{dtype}-{tile.block_m}x{tile.block_n}")
         for backend, form, dtype in itertools.product(["hopper"] * HAS_HOPPER + ["triton"], forms, dtypes)
+        if not BACKENDS[backend].fit(spec_of(form, dtype), GPU).unsupported_reason
         for tile in BACKENDS[backend].tiles(spec_of(form, dtype), GPU)
     ]
 
@@ -63,7 +66,9 @@ def test_every_plan_of_a_tile(name, form, dtype, tile):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "form", "dtype", "tile"), every_tile(["dense", "block-dynamic"], [HALF]))
+@pytest.mark.parametrize(
+    ("name", "form", "dtype", "tile"), every_tile(["dense", "block-dynamic", "nvfp4", "int4g64"], [HALF])
+)
 def test_a_tile_over_several_bands_of_tokens_and_waves_of_programs(name, form, dtype, tile):
     tokens, n = (tile.block_m, 40_000) if tile.quantizes else (4500, 1032)
     found = list(failures(Case(form, n, 272, dtype=dtype, exact=True), name, tile, tokens))

@@ -4,6 +4,7 @@ import torch
 
 import surefoot as sf
 from tests.linear import case as linear
+from tests.linear import four_bit
 from tests.linear import reference as linear_reference
 from tests.linear.case import HAS_FP8
 from tests.moe import reference
@@ -21,6 +22,7 @@ class Case:
     def __init__(
         self, form="dense", experts=5, top_k=2, hidden=144, width=80, *, activation="silu", dtype=HALF, **options
     ):
+        hidden, width = (four_bit.suitable_k(form, k) for k in (hidden, width))
         self.experts, self.top_k, self.hidden, self.dtype, self.activation = experts, top_k, hidden, dtype, activation
         self.exact, bias = options.pop("exact", False), options.pop("bias", True)
         rows, self.options = width * (1 + (activation != "relu2")), options
@@ -93,6 +95,8 @@ def _stacked(cases, name):
 
 
 def _weight(cases):
+    if cases[0].kind in four_bit.KINDS:
+        return four_bit.stacked([case.checkpoint() for case in cases]).weight()
     values, scales = _stacked(cases, "values"), _stacked(cases, "scales")
     return (
         sf.Weight.dense(values)

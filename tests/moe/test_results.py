@@ -22,7 +22,7 @@ def test_every_format(backend, form):
         case.assert_matches(*inputs, experts(*inputs))
 
 
-@pytest.mark.parametrize("form", ["dense", "block", "block-dynamic"])
+@pytest.mark.parametrize("form", ["dense", "block", "block-dynamic", "nvfp4", "mxfp4", "int4g32"])
 @pytest.mark.parametrize(
     "options",
     [
@@ -148,3 +148,11 @@ def test_no_tokens(backend):
     case = Case()
     experts, inputs = case.layer(backend), case.inputs(0)
     assert experts(*inputs).shape == experts.from_logits(inputs[0], randn(0, 5)).shape == (0, case.hidden)
+
+
+@pytest.mark.parametrize("form", ["int4g64", "wide32"])
+def test_int4_with_a_width_of_one_group(backend, form):
+    """That side alone would be packed in longer groups."""
+    case = Case(form, 3, 2, 128, int(form[-2:]))
+    inputs = case.inputs(3)
+    case.assert_matches(*inputs, case.layer(backend)(*inputs))

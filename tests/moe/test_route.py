@@ -118,4 +118,6 @@ def test_the_router_s_product_for_a_few_tokens(monkeypatch, tokens, experts, hid
     monkeypatch.setenv("SUREFOOT_EXPERTS", "triton")
     x, weight = randn(tokens, hidden + 8).to(HALF)[:, 8:], randn(experts, hidden).to(HALF)
     torch.testing.assert_close(few_logits(x, weight), (x.double() @ weight.double().T).float(), rtol=0, atol=2e-4)
+    bias = randn(experts).to(HALF)
+    torch.testing.assert_close(few_logits(x, weight, bias), few_logits(x, weight) + bias, rtol=0, atol=2e-4)
     assert few_logits(x.repeat(1024, 1), weight) is few_logits(x, weight.float()) is few_logits(x[:0], weight) is None

@@ -109,11 +109,13 @@ def test_linear(block, seeds):
         with cases.seeded(seed) as dice:
             tokens, n = (1 + cases.spread(dice, most) for most in ((600, 3000) if HAS_GPU else (8, 140)))
             n, k = dice.choice([n, n + -n % 8]), 16 + 16 * cases.spread(dice, 300 if HAS_GPU else 70)
-            case = Case(FORMATS[seed * 3 % len(FORMATS)], n, k)
+            case = Case(FORMATS[seed * 7 % len(FORMATS)], n, k)
             x, backend = case.inputs(tokens), dice.choice(["auto", "auto", "triton"]) if HAS_GPU else "triton"
             case.values = spoilt(dice, case.values.float()).to(case.values.dtype)
             for tensor in (x, case.scales, case.input_scale, case.bias):
-                if tensor is not None:
+                if tensor is not None and tensor.itemsize == 1:  # fp4's scales
+                    tensor.view(torch.uint8).random_(256)
+                elif tensor is not None:
                     spoilt(dice, tensor)
             with watched():
                 case.layer(backend, max_tokens=tokens, batch_invariant=dice.random() < 0.3)(x)
@@ -127,7 +129,7 @@ def test_experts(block, seeds):
             tokens, count = (1 + cases.spread(dice, most) for most in ((900, 24) if HAS_GPU else (6, 4)))
             sizes = (16 + 16 * cases.spread(dice, 40 if HAS_GPU else 9) for _ in range(2))
             activation, top_k = dice.choice(["silu", "relu2"]), dice.randint(1, min(count, 9))
-            case = ExpertsCase(FORMATS[seed * 3 % len(FORMATS)], count, top_k, *sizes, activation=activation)
+            case = ExpertsCase(FORMATS[seed * 7 % len(FORMATS)], count, top_k, *sizes, activation=activation)
             x, ids, weights = (spoilt(dice, each, count, count + 1) for each in case.inputs(tokens))
             places = dice.choice([None, spoilt(dice, ints(range(count)), count)])
             logits, bias = (spoilt(dice, randn(*shape).float()) for shape in ((tokens, count), (count,)))
@@ -150,7 +152,7 @@ def test_elementwise_rows(block, seeds):
                 16 + 16 * cases.spread(dice, 1000 if HAS_GPU else 140),
             )
             x, other, weight = (spoilt(dice, randn(*shape)) for shape in ((tokens, width), (tokens, width), (width,)))
-            name, case = dice.choice(["silu", "gelu", "gelu_tanh"]), Case(dice.choice(FORMATS[4:]), 8, width)
+            name, case = dice.choice(["silu", "gelu", "gelu_tanh"]), Case(dice.choice(FORMATS[4:10]), 8, width)
             with watched():
                 norm, layer = sf.RMSNorm(weight, backend="triton"), case.layer("triton", max_tokens=tokens)
                 activation = sf.GatedActivation(name, dtype=HALF, device=DEVICE, backend="triton")

@@ -81,6 +81,14 @@ def test_a_decode_s_fp8_experts_compile_and_fit(gpu):
 
 
 @each_target
+@pytest.mark.parametrize("packing", ["nvfp4", "int4-g32"])
+def test_a_decode_s_4_bit_product_compiles_and_fits(gpu, packing):
+    spec = LinearSpec(n=4096, k=4096, weight_dtype=torch.uint8, packing=packing)
+    backend = LINEAR_BACKENDS.supporting(spec, gpu)[0]
+    compiled_shared_bytes(backend.gemm_variant(spec, backend.plans(spec, gpu, tokens=1)[0].tile, gpu), gpu)
+
+
+@each_target
 def test_a_small_operator_of_each_kind_compiles_and_fits(gpu):
     """The other sizes and styles are left to the slow test."""
     variants = chosen_variants(ELEMENTWISE, POPULAR["fp8 cache"], gpu)

@@ -22,10 +22,27 @@ class Fp8Weights(NamedTuple):
     fp8_inputs: bool
 
 
+class FourBitWeights(NamedTuple):
+    codes: str  # "nvfp4", "mxfp4" or "int4"
+    group: int | None  # the columns with one scale; None is a whole row
+    regroups: bool = False  # vLLM splits experts' groups where tensor parallelism would cut through them
+
+    def suits(self, k: int) -> bool:
+        return not self.group or not k % self.group
+
+
+#: None is the model's dtype.
+Format = Fp8Weights | FourBitWeights | None
+
+
 class LinearLayer(NamedTuple):
     n: int
     k: int
-    fp8: Fp8Weights | None = None  # else the weights have the model's dtype
+    format: Format = None
+
+    @property
+    def cuts_a_group(self) -> bool:
+        return isinstance(self.format, FourBitWeights) and not self.format.suits(self.k)
 
 
 class ExpertsLayer(NamedTuple):
@@ -34,7 +51,7 @@ class ExpertsLayer(NamedTuple):
     hidden: int
     width: int
     gated: bool = True
-    fp8: Fp8Weights | None = None
+    format: Format = None
 
 
 class Weights(Enum):
@@ -44,15 +61,22 @@ class Weights(Enum):
     FP8 = auto()
     FP8_WEIGHTS_ONLY = auto()
     FLOAT4 = auto()  # NVFP4 or MXFP4
-    OTHER = auto()  # integers, a mix, or one that is not known
+    INT4 = auto()
+    OTHER = auto()
+
+    @classmethod
+    def of(cls, format: Format) -> "Weights":
+        if isinstance(format, FourBitWeights):
+            return cls.INT4 if format.codes == "int4" else cls.FLOAT4
+        return cls.DENSE if format is None else cls.FP8 if format.fp8_inputs else cls.FP8_WEIGHTS_ONLY
 
 
 class Architecture(NamedTuple):
     """What decides a server's own kernels, and none of the operators'."""
 
     model_type: str = ""  # the config's outermost
-    linear: Weights = Weights.DENSE
-    experts: Weights | None = None  # if it has any
+    linear: frozenset[Weights] = frozenset()
+    experts: frozenset[Weights] = frozenset()  # empty if it has none
     has_mamba: bool = False
     has_gdn: bool = False
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from surefoot.runtime.cuda_driver import check, entered, library, primary_context
 
-_UNSIGNED_TYPES = {1: 0, 2: 1}  # of CUtensorMapDataType, by size
+_UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2}  # of CUtensorMapDataType, by size
 _SWIZZLES = {32: 1, 64: 2, 128: 3}  # of CUtensorMapSwizzle, by width
 _NOT_INTERLEAVED = _FILL_WITH_ZEROS = 0
 _L2_PROMOTION = 2  # 128 bytes

@@ -5,9 +5,11 @@ import torch
 from surefoot.ops.linear.api.engine import choose_backend
 from surefoot.ops.linear.api.layer import Linear
 from surefoot.ops.linear.kernels.arguments import E4M3_MAX, SCALE_BLOCK
+from surefoot.ops.linear.packing import PACKINGS
 from surefoot.ops.linear.spec import LinearSpec
+from surefoot.ops.linear.tuning.probe import random_weight
 from surefoot.ops.linear.weight import Weight
-from surefoot.runtime.variant import ceil_div
+from surefoot.runtime.variant import round_up
 from surefoot.tuning.search import within_a_call
 
 #: The last tile and the last block of scales are partial, and k is long enough to be split.
@@ -17,32 +19,30 @@ _TOLERANCES = {torch.bfloat16: 5e-3, torch.float16: 1e-3, torch.float32: 1e-5}  
 _FP8_TOLERANCE = 2e-3  # the tensor cores add products of e4m3 with fewer bits than float32 has
 
 
+def suitable_k(k: int, packing: str | None) -> int:
+    """A 4-bit weight has whole groups."""
+    return round_up(k, PACKINGS[packing].group) if packing else k
+
+
 class SampleLayer:
     """A layer of the spec, with random weights and a bias."""
 
     def __init__(self, spec: LinearSpec, device: torch.device) -> None:
-        self.spec, random = spec, torch.Generator().manual_seed(0)
-        values = torch.randn(spec.n, spec.k, generator=random).to(spec.weight_dtype)
-        self.bias = torch.randn(spec.n, generator=random).to(spec.dtype)
-        self.matrix, values = values.double(), values.to(device)
-        if spec.is_fp8:
-            block = (SCALE_BLOCK, SCALE_BLOCK) if spec.block_scales else None
-            rows, columns = block or (1, spec.k)
-            scales = 0.5 + torch.rand(ceil_div(spec.n, rows), ceil_div(spec.k, columns), generator=random)
-            self.matrix *= scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[: spec.n, : spec.k]
-            weight = Weight.fp8(values, scales.to(device), block)
-        else:
-            weight = Weight.dense(values)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            stored, self.bias = random_weight(spec, torch.device("cpu")), torch.randn(spec.n).to(spec.dtype)
+        self.spec, self.matrix = spec, stored.dequantize().double()
+        stored = stored.map(lambda tensor: tensor.to(device))
         with within_a_call():  # no model has this shape, so it is not worth tuning
             self.linear = Linear(
-                weight,
+                Weight(stored),
                 bias=self.bias.to(device),
                 dtype=spec.dtype,
                 max_tokens=max(_TOKENS),
                 fp8_inputs=spec.fp8_inputs,
                 batch_invariant=spec.batch_invariant,
             )
-            self.backend, self._choice = self.linear.backend, choose_backend("auto", spec, values)
+            self.backend, self._choice = self.linear.backend, choose_backend("auto", spec, stored.values)
 
     def explain(self) -> str:
         """Without the plans, which would be others for a model's own shapes."""

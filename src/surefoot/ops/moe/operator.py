@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,12 +11,12 @@ from surefoot.errors import InputError
 from surefoot.ops.base import Buffer, Operator
 from surefoot.ops.benchmark import Suite
 from surefoot.ops.limits import Limits
-from surefoot.ops.linear.spec import E4M3
+from surefoot.ops.linear.operator import spec_fields
 from surefoot.ops.model import ExpertsLayer, Model
 from surefoot.ops.moe.backends import BACKENDS
 from surefoot.ops.moe.backends.workspace import lay_out
 from surefoot.ops.moe.catalogue import catalogue
-from surefoot.ops.moe.self_test import SHAPE, SampleLayer, check_experts
+from surefoot.ops.moe.self_test import SampleLayer, check_experts, small
 from surefoot.ops.moe.spec import ExpertsSpec
 from surefoot.ops.moe.tuning.subjects import subjects_for
 from surefoot.tuning.subject import Subject
@@ -39,14 +38,13 @@ class MixtureOfExperts(Operator[ExpertsSpec, SampleLayer]):
 
     def left_out(self, model: Model) -> Sequence[str]:
         reasons = (_spec_of(layer, model) for layer in model.experts)
-        return *model.unread_experts, *(f"the experts ({each})" for each in reasons if isinstance(each, str))
+        return *model.unread_experts, *dict.fromkeys(f"the experts ({r})" for r in reasons if isinstance(r, str))
 
     def describe(self, spec: ExpertsSpec) -> str:
         return spec.sides[0].describe_format()
 
     def stand_in(self, spec: ExpertsSpec) -> ExpertsSpec:
-        shape: dict[str, Any] = SHAPE
-        return replace(spec, **shape)
+        return small(spec)
 
     def catalogue(self, gpu: Gpu) -> Iterable[ExpertsSpec]:
         return catalogue()
@@ -78,10 +76,9 @@ class MixtureOfExperts(Operator[ExpertsSpec, SampleLayer]):
 def _spec_of(layer: ExpertsLayer, model: Model) -> ExpertsSpec | str:
     """Or why there is none."""
     fields: dict[str, Any] = layer._asdict()
-    fp8 = fields.pop("fp8")
-    format: dict[str, Any] = {"weight_dtype": model.dtype} if fp8 is None else {"weight_dtype": E4M3, **fp8._asdict()}
+    format = spec_fields(fields.pop("format"), layer.hidden, model)
     try:
-        return ExpertsSpec(**fields, **format, dtype=model.dtype, batch_invariant=model.batch_invariant)
+        return ExpertsSpec(**fields, **format)
     except InputError as error:
         return str(error).partition(". ")[0].rstrip(".")
 

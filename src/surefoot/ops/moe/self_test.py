@@ -1,20 +1,27 @@
 """A short numerical check of routing and experts, against float64 on the CPU."""
 
+from dataclasses import replace
+
 import torch
 
 from surefoot.ops.linear.kernels.arguments import SCALE_BLOCK
+from surefoot.ops.linear.self_test import suitable_k
 from surefoot.ops.linear.tuning.probe import random_weight
-from surefoot.ops.linear.weight import Stored, Weight
+from surefoot.ops.linear.weight import Weight
 from surefoot.ops.moe.api.engine import choose_backend
 from surefoot.ops.moe.api.layer import Experts
 from surefoot.ops.moe.spec import ExpertsSpec
 from surefoot.tuning.search import within_a_call
 
-#: The last tile and the last block of scales are partial.
-SHAPE = {"experts": 6, "top_k": 2, "hidden": SCALE_BLOCK + 16, "width": 80, "gated": True}
 _TOKENS = 1, 12, 80, 300  # for tiles of several capacities, and for more than one planner
 _TOLERANCES = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-5}  # of three roundings
 _FP8_TOLERANCE = 0.12  # x and the activations are each rounded to three bits
+
+
+def small(spec: ExpertsSpec) -> ExpertsSpec:
+    """The last tile and the last block of scales are partial."""
+    hidden, width = (suitable_k(k, spec.packing) for k in (SCALE_BLOCK + 16, 80))
+    return replace(spec, experts=6, top_k=2, hidden=hidden, width=width, gated=True)
 
 
 class SampleLayer:
@@ -25,7 +32,7 @@ class SampleLayer:
             torch.default_generator.manual_seed(0)
             stored = [random_weight(side, torch.device("cpu"), spec.experts) for side in spec.sides]
         self.spec, self.matrices = spec, [each.dequantize().double() for each in stored]
-        on_device = [Stored._make(t if t is None else t.to(device) for t in each) for each in stored]
+        on_device = [each.map(lambda tensor: tensor.to(device)) for each in stored]
         with within_a_call():  # no model has this shape, so it is not worth tuning
             self.experts = Experts(
                 *map(Weight, on_device),

@@ -35,6 +35,7 @@ class ExpertsSpec:
     block_scales: bool = False
     fp8_inputs: bool = False
     batch_invariant: bool = False
+    packing: str | None = None
 
     def __post_init__(self) -> None:
         checks.integer_field(self, "experts", 1, MAX_EXPERTS)
@@ -59,6 +60,7 @@ class ExpertsSpec:
             block_scales=self.block_scales,
             fp8_inputs=self.fp8_inputs,
             batch_invariant=self.batch_invariant,
+            packing=self.packing,
         )
 
     @property

@@ -67,5 +67,6 @@ def linear(
     workspace: Tensor | None,
 ) -> None:
     """The call as torch.compile sees it. It names no layer, so one compiled graph serves all that are alike."""
-    layer = Layer(Stored(values, channel_scales, block_scales), bias, input_scale, workspace)
-    _ENGINES[engine].backend.bind(layer)(x, out)
+    backend = _ENGINES[engine].backend
+    weight = Stored(values, channel_scales, block_scales, backend.spec.packed, backend.spec.k)
+    backend.bind(Layer(weight, bias, input_scale, workspace))(x, out)

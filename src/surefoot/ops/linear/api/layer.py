@@ -10,8 +10,8 @@ from surefoot.ops.limits import MAX_TOKENS
 from surefoot.ops.linear.api import engine
 from surefoot.ops.linear.backends.base import Layer, Room, TakesRounded
 from surefoot.ops.linear.backends.workspace import lay_out
-from surefoot.ops.linear.spec import E4M3, LinearSpec
-from surefoot.ops.linear.weight import Weight, single_scale
+from surefoot.ops.linear.spec import LinearSpec
+from surefoot.ops.linear.weight import Weight, format_of, single_scale
 from surefoot.runtime.finder import check_start_up
 from surefoot.runtime.workspace import take_workspace
 
@@ -113,7 +113,7 @@ class Linear:
             checks.layer_input(x, spec.k, dtype, device, self._limit)  # only to word the error
         tokens, is_compiling = shape[0], torch.compiler.is_compiling()
         if out is None:
-            n = self._layer.weight.values.shape[0]  # with dynamic shapes, Inductor loses the symbol of `spec.n`
+            n = self._layer.weight.values.shape[-2]  # with dynamic shapes, Inductor loses the symbol of `spec.n`
             out = torch.empty(tokens, n, dtype=dtype, device=device)
         else:
             self._check_out(out, tokens)
@@ -121,7 +121,7 @@ class Linear:
                 raise InputError("out overlaps x, which is still being read when the first results are written.")
         if is_compiling:
             weight, bias, input_scale, workspace = self._layer
-            engine.linear(self._engine.key, x, out, *weight, bias, input_scale, workspace)
+            engine.linear(self._engine.key, x, out, *weight.tensors, bias, input_scale, workspace)
         else:
             self._multiply(x, out)
         return out
@@ -177,16 +177,8 @@ def _spec_of(weight: Weight, dtype: torch.dtype, fp8_inputs: bool, batch_invaria
         raise InputError(f"weight is {checks.a_type(weight)}; it must be a Weight, such as Weight.dense(matrix).")
     if len(weight.shape) != 2:
         raise InputError(f"weight has shape {list(weight.shape)}, with an axis of experts; a Linear takes [n, k].")
-    (n, k), stored = weight.shape, weight._stored
-    return LinearSpec(
-        n=n,
-        k=k,
-        dtype=dtype,
-        weight_dtype=stored.values.dtype,
-        block_scales=stored.block_scales is not None,
-        fp8_inputs=checks.switch("fp8_inputs", fp8_inputs) and stored.values.dtype == E4M3,
-        batch_invariant=batch_invariant,
-    )
+    n, k = weight.shape
+    return LinearSpec(n=n, k=k, dtype=dtype, batch_invariant=batch_invariant, **format_of(weight, fp8_inputs))
 
 
 def static_scale(

@@ -7,13 +7,13 @@ import torch
 
 from surefoot import checks
 from surefoot.devices import Gpu
-from surefoot.ops.linear.backends.base import Layer, Multiply
+from surefoot.ops.linear.backends.base import Layer, Multiply, row_stride
 from surefoot.ops.linear.backends.hopper_plans import ranked_plans
-from surefoot.ops.linear.backends.hopper_tiles import HopperTile, step_columns, tiles_for
+from surefoot.ops.linear.backends.hopper_tiles import HopperTile, step_columns, step_elements, tiles_for
 from surefoot.ops.linear.backends.kernel_backend import KernelBackend
 from surefoot.ops.linear.backends.kernel_call import Kernels, Launch, Rows
 from surefoot.ops.linear.backends.plans import Plan
-from surefoot.ops.linear.backends.variants import KERNELS, gemm_parameters
+from surefoot.ops.linear.backends.variants import KERNELS, decoder_constants, element_of, gemm_parameters
 from surefoot.ops.linear.kernels.hopper.arguments import MMA_ROWS, STORE_COLUMNS, HopperConstants, Maps
 from surefoot.ops.linear.spec import E4M3, LinearSpec
 from surefoot.runtime.backends import Fit
@@ -35,8 +35,8 @@ class HopperBackend(KernelBackend):
             return fit
         if spec.dtype == torch.float32:
             return Fit("the tensor cores have no true float32")
-        if spec.weight_dtype not in (spec.dtype, E4M3):
-            weights, inputs = checks.dtype_name(spec.weight_dtype), checks.dtype_name(spec.dtype)
+        if not spec.dtype_holds_weights:
+            weights, inputs = spec.packing or checks.dtype_name(spec.weight_dtype), checks.dtype_name(spec.dtype)
             return Fit(f"the weight is {weights} and x is {inputs}, and the tensor cores cannot mix them")
         return fit
 
@@ -48,7 +48,7 @@ class HopperBackend(KernelBackend):
     def gemm_variant(cls, spec: LinearSpec, tile: HopperTile, gpu: Gpu) -> Variant:
         block_k = step_columns(spec)
         maps = Maps(
-            _map_type(spec.weight_dtype, tile.block_n, block_k),
+            _map_type(element_of(spec), tile.block_n, step_elements(spec)),
             _map_type(spec.dtype, tile.box_m, block_k // 2)
             if tile.quantizes
             else _map_type(E4M3 if spec.fp8_inputs else spec.dtype, tile.box_m, block_k),
@@ -77,6 +77,9 @@ class HopperBackend(KernelBackend):
             PREFETCHED=tile.prefetched,
             STORE_STAGES=tile.store_stages,
             CONSUMER_REGISTERS=tile.registers,
+            PINGPONG=tile.pingpong,
+            WARP_MMA=tile.warp_mma,
+            **decoder_constants(spec),
         )
         declared = gemm_parameters(spec, gpu) + parameters(maps=maps)
         return Variant(
@@ -99,11 +102,16 @@ class _HopperKernels(Kernels):
     def __init__(self, backend: KernelBackend, layer: Layer) -> None:
         super().__init__(backend, layer)
         spec, self._device = backend.spec, backend.device.index
-        self._weight_matrix, self._weight_itemsize = self._weight[:2], spec.weight_dtype.itemsize
+        values = layer.weight.values
+        if spec.packed:  # its steps lie one under another
+            values = values.view(element_of(spec)).flatten(0, 1)
+        rows, columns = values.shape
+        self._matrix = (values.data_ptr(), row_stride(values)), values.itemsize, rows, columns
+        self._step = step_elements(spec)
 
     def _maps(self, launch: Launch, x: Rows, codes: int, out: Rows) -> tuple[bytes, ...]:
         tile, (tokens, n, k), device = cast(HopperTile, launch.plan.tile), launch.sizes, self._device
-        weight = results = _map(device, self._weight_matrix, self._weight_itemsize, n, k, launch.plan.rows)
+        weight = results = _map(device, *self._matrix, launch.plan.rows, self._step)
         source, itemsize = ((codes, k), 1) if self._rounds and not tile.quantizes else (x, 2)
         height = min(launch.schedule.box_tokens, tokens)
         inputs = _map(device, source, itemsize, tokens, k, height)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from surefoot.ops.linear.backends.hopper_tiles import RATES, HopperTile, Pace, Rates, step_columns, tiles_for
 from surefoot.ops.linear.backends.plans import Plan, most_splits
+from surefoot.ops.linear.backends.variants import COMBINE_SHAPES, combine_shape
 from surefoot.ops.linear.spec import LinearSpec
 from surefoot.runtime.variant import ceil_div
 
@@ -27,6 +28,7 @@ class Cost(NamedTuple):
     rounded_bytes: Any  # that `quantize` reads and writes
     scanned_bytes: Any  # that each program searches for the tokens' maxima
     partial_bytes: Any  # that `combine` reads
+    combines_wide: Any
 
 
 def ranked_plans(spec: LinearSpec, sms: int, tokens: int, aligned: bool) -> dict[Plan, float]:
@@ -60,7 +62,7 @@ def _plans_of(tile: HopperTile, spec: LinearSpec, sms: int, tokens: int) -> Iter
 def cost_of(plan: Plan, spec: LinearSpec, sms: int, tokens: int) -> Cost:
     schedule, tile, x_size = plan.schedule(spec, tokens), plan.tile, tokens * spec.k
     rounds_first = spec.fp8_inputs and not tile.quantizes
-    weight_bytes = plan.rows * schedule.split_columns * spec.weight_dtype.itemsize
+    weight_bytes = plan.rows * schedule.split_columns * spec.bytes_per_weight
     x_bytes = tokens / schedule.token_tiles * schedule.split_columns * (1 if rounds_first else 2)
     return Cost(
         sms=sms,
@@ -71,6 +73,7 @@ def cost_of(plan: Plan, spec: LinearSpec, sms: int, tokens: int) -> Cost:
         rounded_bytes=3 * x_size * rounds_first,
         scanned_bytes=2 * x_size * (tile.quantizes and not spec.block_scales),
         partial_bytes=4 * schedule.splits * tokens * spec.n * (schedule.splits > 1),
+        combines_wide=combine_shape(tokens * spec.n, schedule.splits) == COMBINE_SHAPES[-1],
     )
 
 
@@ -84,5 +87,6 @@ def estimate(cost: Cost, pace: Pace, rates: Rates) -> Any:
 
     products = cost.items // cost.sms * one_round(cost.sms) + one_round(cost.items % cost.sms)
     rounding = cost.rounded_bytes / rates.quantize + cost.scanned_bytes / rates.scan
-    combining = (cost.partial_bytes > 0) * rates.combine_call + cost.partial_bytes / rates.combine
+    combine_rate = rates.combine + cost.combines_wide * (rates.wide_combine - rates.combine)
+    combining = (cost.partial_bytes > 0) * rates.combine_call + cost.partial_bytes / combine_rate
     return pace.call + rounding + products + combining

@@ -3,15 +3,18 @@
 The figures are a fit to the benchmark's standard cases and cliffs on an H200. `bench.calibrate` makes such a fit.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from surefoot.ops.linear.kernels.arguments import BOX_MULTIPLE, SCALE_BLOCK
+from surefoot.ops.linear.kernels.arguments import BOX_MULTIPLE, INT4, PACKED_COLUMNS, PACKED_WORDS, SCALE_BLOCK
 from surefoot.ops.linear.kernels.hopper.arguments import LOADER_REGISTERS, MMA_ROWS, QUANTIZER_REGISTERS
+from surefoot.ops.linear.packing import Packing
 from surefoot.ops.linear.spec import LinearSpec
 from surefoot.runtime.variant import ceil_div, round_up
 
 _ROW_FRACTIONS = 8
+_PIPELINE_BYTES = 211_000  # the rest of shared memory is for the epilogue
 
 
 class HopperTile(NamedTuple):
@@ -29,6 +32,8 @@ class HopperTile(NamedTuple):
     paced: bool = True  # on large tiles its barriers cost more than it gains
     cluster: int = 1
     prefetched: int = 4
+    warp_mma: bool = False
+    pingpong: bool = False
 
     @property
     def swap_ab(self) -> bool:
@@ -66,7 +71,12 @@ class HopperTile(NamedTuple):
 
 
 def step_columns(spec: LinearSpec) -> int:
-    return 128 // spec.weight_dtype.itemsize
+    return PACKED_COLUMNS if spec.packed else 128 // spec.weight_dtype.itemsize
+
+
+def step_elements(spec: LinearSpec) -> int:
+    """Of a row of the weight."""
+    return PACKED_WORDS if spec.packed else step_columns(spec)
 
 
 class Pace(NamedTuple):
@@ -86,10 +96,20 @@ class Rates(NamedTuple):
     quantize: float
     scan: float
     combine: float
+    wide_combine: float
     combine_call: float  # microseconds
 
 
-RATES = Rates(memory=4.48e6, l2=1.29e7, sm=1.89e5, quantize=3.66e6, scan=4.73e4, combine=5.23e5, combine_call=0.65)
+RATES = Rates(
+    memory=4.48e6,
+    l2=1.29e7,
+    sm=1.89e5,
+    quantize=3.66e6,
+    scan=4.73e4,
+    combine=5.23e5,
+    wide_combine=1.78e6,
+    combine_call=0.65,
+)
 
 # A tile with the weight first can be lowered until its items just fill the SMs, can split k, and can write rows that
 # are not aligned. Pairs gain 3 to 5% with fp8 from 257 to 1,024 tokens, and nothing with 16 bits. Rounding x inside
@@ -129,7 +149,49 @@ WIDENED = {
     _T(64, 128, 2, 1, 6, 168): Pace(2.75, 0.56, 0.578),
     _T(128, 128, 2, 1, 4, 232, paced=False): Pace(2.35, 0.72, 0.828),
 }
+# Decoding, not memory, bounds a 4-bit tile, so a lowered one is no quicker. int4's second accumulator leaves no room
+# for 256 tokens. The figures are NVFP4's, and those of int4 in groups of 128.
+FP4 = {
+    _T(8, 64, 1, 4, 5, 96, warp_mma=True): Pace(2.40, 0.21, 0.188),
+    _T(8, 128, 2, 2, 7, 96, warp_mma=True): Pace(2.57, 0.23, 0.305),
+    _T(16, 64, 1, 4, 4, 96, warp_mma=True): Pace(2.20, 0.21, 0.214),
+    _T(16, 128, 2, 2, 7, 96, warp_mma=True): Pace(2.54, 0.24, 0.363),
+    _T(16, 256, 4, 2, 4, 96, warp_mma=True): Pace(2.97, 0.33, 0.618),
+    _T(32, 64, 1, 4, 4, 120): Pace(2.47, 0.16, 0.235),
+    _T(64, 64, 1, 2, 5, 168): Pace(2.20, 0.21, 0.306),
+    _T(64, 128, 2, 2, 4, 168): Pace(2.37, 0.28, 0.491),
+    _T(128, 64, 1, 1, 5, 232, paced=False): Pace(1.90, 0.42, 0.476),
+    _T(128, 128, 2, 1, 5, 232, paced=False, pingpong=True): Pace(2.12, 0.75, 0.717),
+    _T(256, 128, 2, 1, 2, 232, paced=False, pingpong=True): Pace(1.84, 1.12, 1.293),
+}
+INTEGER = {
+    _T(8, 64, 1, 4, 5, 96, warp_mma=True): Pace(2.36, 0.20, 0.161),
+    _T(8, 128, 2, 2, 7, 96, warp_mma=True): Pace(2.41, 0.23, 0.298),
+    _T(16, 64, 1, 4, 4, 96, warp_mma=True): Pace(2.19, 0.21, 0.217),
+    _T(16, 128, 2, 2, 7, 96, warp_mma=True): Pace(2.42, 0.24, 0.346),
+    _T(16, 256, 4, 2, 4, 96, warp_mma=True): Pace(2.89, 0.28, 0.605),
+    _T(32, 64, 1, 4, 4, 168): Pace(2.37, 0.19, 0.236),
+    _T(64, 64, 1, 2, 5, 168): Pace(2.20, 0.24, 0.323),
+    _T(64, 128, 2, 2, 4, 168): Pace(2.32, 0.30, 0.506),
+    _T(128, 64, 1, 1, 5, 232, paced=False): Pace(1.86, 0.52, 0.519),
+    _T(128, 128, 2, 2, 2, 232, paced=False, pingpong=True): Pace(1.94, 1.07, 0.701),
+}
 
 
 def tiles_for(spec: LinearSpec) -> Mapping[HopperTile, Pace]:
+    if spec.packed:
+        return _four_bit_tiles(spec.packed)
     return FP8 if spec.fp8_inputs else WIDENED if spec.is_fp8 else DENSE
+
+
+@functools.cache
+def _four_bit_tiles(packing: Packing) -> Mapping[HopperTile, Pace]:
+    return {
+        tile._replace(stages=min(tile.stages, most_steps(packing, tile.block_m, tile.block_n) // tile.steps)): pace
+        for tile, pace in (INTEGER if packing.decoder == INT4 else FP4).items()
+    }
+
+
+def most_steps(packing: Packing, tokens: int, rows: int) -> int:
+    """That fit in shared memory. Small groups' scales take more of it."""
+    return int(_PIPELINE_BYTES / (PACKED_COLUMNS * (2 * tokens + rows * packing.bytes_per_weight)))

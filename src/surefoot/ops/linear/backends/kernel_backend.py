@@ -15,6 +15,8 @@ from surefoot.ops.linear.backends.kernel_call import Kernels, Launch
 from surefoot.ops.linear.backends.plans import Plan, Tile
 from surefoot.ops.linear.backends.tuned import Winners, fastest
 from surefoot.ops.linear.backends.variants import (
+    COMBINE_SHAPES,
+    combine_shape,
     combine_variant,
     quantize_grid,
     quantize_variant,
@@ -22,7 +24,7 @@ from surefoot.ops.linear.backends.variants import (
     rounds_inputs,
 )
 from surefoot.ops.linear.backends.workspace import lay_out
-from surefoot.ops.linear.kernels.arguments import COMBINE_COLUMNS, QUANTIZE_WIDTHS, Sizes
+from surefoot.ops.linear.kernels.arguments import QUANTIZE_WIDTHS, Sizes
 from surefoot.ops.linear.spec import LinearSpec
 from surefoot.runtime.loader import Launcher, load
 from surefoot.runtime.variant import Variant, ceil_div
@@ -54,23 +56,25 @@ class KernelBackend(LinearBackend):
 
     @classmethod
     def chain(
-        cls, spec: LinearSpec, tile: Tile, is_split: bool, gpu: Gpu, is_rounded: bool = False
+        cls, spec: LinearSpec, tile: Tile, combining: tuple[int, int] | None, gpu: Gpu, is_rounded: bool = False
     ) -> tuple[Variant, ...]:
         rounds_first = rounds_inputs(spec, gpu) and not tile.quantizes and not is_rounded
         before = [quantize_variant(spec, gpu, quantize_width(spec))] * rounds_first
-        return *before, cls.gemm_variant(spec, tile, gpu), *[combine_variant(spec, gpu)] * is_split
+        after = [combine_variant(spec, gpu, combining)] if combining else []
+        return *before, cls.gemm_variant(spec, tile, gpu), *after
 
     @classmethod
     def variants(cls, spec: LinearSpec, gpu: Gpu) -> list[Variant]:
         widths = QUANTIZE_WIDTHS if rounds_inputs(spec, gpu) else ()
         products = [cls.gemm_variant(spec, tile, gpu) for tile in cls.tiles(spec, gpu)]
-        return [*(quantize_variant(spec, gpu, width) for width in widths), *products, combine_variant(spec, gpu)]
+        combines = (combine_variant(spec, gpu, shape) for shape in COMBINE_SHAPES)
+        return [*(quantize_variant(spec, gpu, width) for width in widths), *products, *combines]
 
     def __init__(self, spec: LinearSpec, max_tokens: int, device: torch.device, winners: Winners | None = None) -> None:
         super().__init__(spec, max_tokens, device)
         self.gpu, self.winners = gpu_of(device), winners or {}
-        kinds = list(product(self.tiles(spec, self.gpu), (False, True), (False, True)))
-        chains = (self.chain(spec, tile, is_split, self.gpu, is_rounded) for tile, is_split, is_rounded in kinds)
+        kinds = list(product(self.tiles(spec, self.gpu), (None, *COMBINE_SHAPES), (False, True)))
+        chains = (self.chain(spec, tile, shape, self.gpu, is_rounded) for tile, shape, is_rounded in kinds)
         self._launchers = dict(zip(kinds, _launchers(device, *chains), strict=True))
         self.launch_for = functools.cache(self._planned_launch)
         self.uses_cublas = functools.cache(functools.partial(self.may_use_cublas, spec, self.gpu))
@@ -81,11 +85,12 @@ class KernelBackend(LinearBackend):
     def launch_of(self, plan: Plan, tokens: int, is_rounded: bool = False) -> Launch:
         spec, schedule = self.spec, plan.schedule(self.spec, tokens)
         items = schedule.token_tiles * schedule.row_tiles * schedule.splits
-        launcher, cluster = self._launchers[plan.tile, schedule.splits > 1, is_rounded], plan.tile.cluster
+        combining = combine_shape(tokens * spec.n, schedule.splits)
+        launcher, cluster = self._launchers[plan.tile, combining, is_rounded], plan.tile.cluster
         grids = {
             "quantize": quantize_grid(spec, tokens, quantize_width(spec)),
             "gemm": (min(items, plan.programs // cluster) if plan.programs else items, cluster),
-            "combine": (tokens, ceil_div(spec.n, COMBINE_COLUMNS)),
+            "combine": (tokens, ceil_div(spec.n, combining[0]) if combining else 0),
         }
         in_order = tuple(grids[variant.function] for variant in launcher.variants)
         return Launch(plan, launcher, in_order, Sizes(tokens, spec.n, spec.k), schedule, lay_out(spec, tokens))

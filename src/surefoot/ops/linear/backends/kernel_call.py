@@ -35,7 +35,8 @@ class Kernels(TakesRounded):
     """All that does not depend on x or out is worked out here, once."""
 
     def __init__(self, backend: "KernelBackend", layer: Layer) -> None:
-        spec, ((values, channel_scales, block_scales), bias, input_scale, _) = backend.spec, layer
+        spec, (weight, bias, input_scale, _) = backend.spec, layer
+        values, channel_scales, block_scales = weight.as_kernels_read()
         self._backend, self._layer, self._rounds = backend, layer, rounds_inputs(spec, backend.gpu)
         self._row_unit, self._n = 16 // spec.dtype.itemsize - 1, spec.n
         may_use_cublas = backend.uses_cublas(backend.max_tokens) and cublas.takes(layer)

@@ -7,8 +7,8 @@ import torch
 from surefoot.devices import Gpu
 from surefoot.ops.linear.backends.kernel_backend import KernelBackend
 from surefoot.ops.linear.backends.plans import Plan, most_splits
-from surefoot.ops.linear.backends.variants import KERNELS, gemm_parameters, rounds_inputs
-from surefoot.ops.linear.kernels.arguments import SCALE_BLOCK, GemmConstants
+from surefoot.ops.linear.backends.variants import KERNELS, decoder_constants, gemm_parameters, rounds_inputs
+from surefoot.ops.linear.kernels.arguments import PACKED_COLUMNS, SCALE_BLOCK, GemmConstants
 from surefoot.ops.linear.spec import LinearSpec
 from surefoot.runtime.backends import Fit
 from surefoot.runtime.fits import triton_fit
@@ -45,17 +45,19 @@ class TritonBackend(KernelBackend):
     def tiles(cls, spec: LinearSpec, gpu: Gpu) -> list[PortableTile]:
         """By their tokens. All sum in one order on NVIDIA's GPUs; AMD's choose their instruction by the tile."""
         if _in_float32(spec):  # without tensor cores
-            return [PortableTile(16, 64, 32)]
-        block_k = SCALE_BLOCK if spec.is_fp8 else 64
+            return [PortableTile(16, 64, PACKED_COLUMNS if spec.packed else 32)]
+        block_k = PACKED_COLUMNS if spec.packed else SCALE_BLOCK if spec.is_fp8 else 64
         tiles = [PortableTile(16, 64, block_k), PortableTile(64, 64, block_k), PortableTile(128, 128, block_k, 8)]
         return tiles[1:2] if spec.batch_invariant and gpu.is_real and not gpu.capability else tiles
 
     @classmethod
     def gemm_variant(cls, spec: LinearSpec, tile: PortableTile, gpu: Gpu) -> Variant:
         rounds = rounds_inputs(spec, gpu)
-        row_bytes = tile.block_n * spec.weight_dtype.itemsize + tile.block_m * (1 if rounds else spec.dtype.itemsize)
+        row_bytes = round(tile.block_n * spec.bytes_per_weight) + tile.block_m * (1 if rounds else spec.dtype.itemsize)
         stages = min(_MOST_STAGES, gpu.shared_bytes * 3 // 4 // (row_bytes * tile.block_k))
-        constants = GemmConstants(tile.block_m, tile.block_n, tile.block_k, spec.is_fp8, rounds, gpu.has_pdl)
+        constants = GemmConstants(
+            tile.block_m, tile.block_n, tile.block_k, spec.is_fp8, rounds, gpu.has_pdl, **decoder_constants(spec)
+        )
         declared = gemm_parameters(spec, gpu)
         return Variant(f"{KERNELS}.gemm", "gemm", declared, constants, tile.warps, max(stages, 1), strict=True)
 
@@ -82,4 +84,4 @@ class TritonBackend(KernelBackend):
 
 
 def _in_float32(spec: LinearSpec) -> bool:
-    return spec.dtype == torch.float32 or not (spec.is_fp8 or spec.weight_dtype == spec.dtype)
+    return spec.dtype == torch.float32 or not spec.dtype_holds_weights

@@ -7,6 +7,7 @@ import torch
 from surefoot.devices import Gpu
 from surefoot.ops.linear.kernels.arguments import (
     BOX_MULTIPLE,
+    MAX_SPLITS,
     QUANTIZE_WIDTHS,
     SCALE_BLOCK,
     BlockScales,
@@ -36,12 +37,24 @@ from surefoot.runtime.variant import (
 )
 
 KERNELS = "surefoot.ops.linear.kernels"
+#: The columns and the most splits that a program of `combine` adds up.
+COMBINE_SHAPES = (256, MAX_SPLITS), (1024, 4)
+_NARROW_RESULTS = 1 << 15
 _FLOATS = pointer(torch.float32)
 
 
 def rounds_inputs(spec: LinearSpec, gpu: Gpu) -> bool:
     """Only where the tensor cores take e4m3 is there anything to gain. The interpreter stands in for those."""
     return spec.fp8_inputs and (gpu.capability >= 89 or not gpu.is_real)
+
+
+def element_of(spec: LinearSpec) -> torch.dtype:
+    """The kernels read a 4-bit weight in words."""
+    return torch.int32 if spec.packing else spec.weight_dtype
+
+
+def decoder_constants(spec: LinearSpec) -> dict[str, Any]:
+    return dict(zip(("DECODER", "GROUP", "SCALE_WORDS"), spec.packed, strict=True)) if spec.packed else {}
 
 
 def gemm_parameters(spec: LinearSpec, gpu: Gpu) -> Parameters:
@@ -52,7 +65,7 @@ def gemm_parameters(spec: LinearSpec, gpu: Gpu) -> Parameters:
         sizes=Sizes(I32, I32, Type("i32", K_MULTIPLE)),
         out=Output(pointer(spec.dtype), I64, pointer(torch.float32, 16)),
         schedule=Schedule(I32, Type("i32", BOX_MULTIPLE), I32, I32, I32, Type("i32", K_MULTIPLE), I32, I32),
-        weight=aligned_matrix(stored_dtype(spec.weight_dtype, gpu)),
+        weight=aligned_matrix(stored_dtype(element_of(spec), gpu)),
         block_scales=BlockScales(_FLOATS, I64, I64),
         channels=Channels(_FLOATS, I64, pointer(spec.dtype), _FLOATS, I64),
     )
@@ -77,9 +90,15 @@ def quantize_variant(spec: LinearSpec, gpu: Gpu, width: int) -> Variant:
     return _small_kernel("quantize", declared, constants, warps=max(4, width // 1024))
 
 
-def combine_variant(spec: LinearSpec, gpu: Gpu) -> Variant:
+def combine_shape(results: int, splits: int) -> tuple[int, int] | None:
+    """Narrow programs are quickest, until there are more than a GPU starts at once."""
+    narrow, wide = COMBINE_SHAPES
+    return None if splits == 1 else wide if splits <= wide[1] and results > _NARROW_RESULTS else narrow
+
+
+def combine_variant(spec: LinearSpec, gpu: Gpu, shape: tuple[int, int]) -> Variant:
     declared = _some_parameters(spec, gpu, "sizes", "out", "schedule", "channels")
-    return _small_kernel("combine", declared, CombineConstants(gpu.has_pdl))
+    return _small_kernel("combine", declared, CombineConstants(*shape, gpu.has_pdl))
 
 
 def _small_kernel(name: str, declared: Parameters, constants: Any, warps: int = 4) -> Variant:

@@ -10,9 +10,10 @@ import torch
 
 from surefoot.ops.benchmark import Contender
 from surefoot.ops.linear.api.layer import Linear
-from surefoot.ops.linear.bench import scaled_mm, vllm_contenders
+from surefoot.ops.linear.bench import four_bit, scaled_mm, vllm_contenders, vllm_four_bit
 from surefoot.ops.linear.bench.case import LinearCase
 from surefoot.ops.linear.bench.weights import LayerWeight, Weights
+from surefoot.ops.linear.bench.workloads import BF16, Format
 from surefoot.ops.linear.kernels.arguments import SCALE_BLOCK
 from surefoot.ops.linear.weight import Weight
 
@@ -25,7 +26,7 @@ def surefoot(case: LinearCase, batch_invariant: bool = False) -> Contender:
 
 
 def pytorch(case: LinearCase) -> Contender | None:
-    """cuBLAS, on PyTorch's default settings. An fp8 weight is widened beforehand, and so takes twice the memory."""
+    """cuBLAS, on PyTorch's default settings. A quantised weight is widened beforehand, and so takes more memory."""
     if case.format.fp8_inputs:
         return None
     weights, x, out = case.weights, case.x, case.out
@@ -44,6 +45,8 @@ VLLM_CONTENDERS: dict[str, Callable[[LinearCase], Contender | None]] = {
     "vllm-cutlass": vllm_contenders.cutlass,
     "vllm-deepgemm": vllm_contenders.deepgemm,
     "vllm-marlin": vllm_contenders.marlin,
+    "vllm-machete": vllm_four_bit.machete,
+    "vllm-humming": vllm_four_bit.humming,
 }
 
 
@@ -54,8 +57,7 @@ def linears(weights: Weights, batch_invariant: bool) -> list[Linear]:
 
 def _new_linears(weights: Weights, batch_invariant: bool) -> list[Linear]:
     format = weights.matrix.format
-    block = (SCALE_BLOCK, SCALE_BLOCK) if format.block_scales else None
-    ours = [Weight.fp8(*each, block) if format.is_fp8 else Weight.dense(each.values) for each in weights.layers]
+    ours = [_ours(format, each) for each in weights.layers]
     size = Linear.workspace_needed(ours[0], fp8_inputs=format.fp8_inputs)
     workspace = torch.empty(size, dtype=torch.uint8, device=weights.device)
     return [
@@ -64,8 +66,15 @@ def _new_linears(weights: Weights, batch_invariant: bool) -> list[Linear]:
     ]
 
 
+def _ours(format: Format, weight: LayerWeight) -> Weight:
+    if format.packed:
+        return four_bit.ours(format.packed, *weight)
+    block = (SCALE_BLOCK, SCALE_BLOCK) if format.block_scales else None
+    return Weight.fp8(*weight, block) if format.is_fp8 else Weight.dense(weight.values)
+
+
 def _in_bf16(weights: Weights, weight: LayerWeight) -> torch.Tensor:
-    if not weights.matrix.format.is_fp8:
+    if weights.matrix.format == BF16:
         return weight.values
     parts = torch.arange(weights.matrix.n, device=weights.device).split(_ROWS_AT_ONCE)
     return torch.cat([weights.dequantize(weight, rows, torch.float32).bfloat16() for rows in parts])

@@ -1,12 +1,12 @@
 """vLLM's kernels for fp8 weights, with the scale layouts, padding and limits of its own layers."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from surefoot.ops.benchmark import CannotServe, Contender
+from surefoot.ops.linear.bench import vllm_four_bit
 from surefoot.ops.linear.bench.case import LinearCase
 from surefoot.ops.linear.bench.scaled_mm import ALIGNMENT, Quantizer, require_multiples
 from surefoot.ops.linear.bench.weights import LayerWeight
@@ -14,7 +14,6 @@ from surefoot.ops.linear.bench.workloads import BLOCK, EXACT, Format
 from surefoot.ops.linear.kernels.arguments import SCALE_BLOCK
 
 _DEEPGEMM_ROWS = 64  # vLLM gives it only an n that is a multiple of this
-_MARLIN_LOCKS = 1024  # it needs four for each SM
 
 
 def quantizer(format: Format, tma_aligned: bool = False) -> Quantizer:
@@ -71,13 +70,15 @@ def deepgemm(case: LinearCase) -> Contender | None:
 
 def marlin(case: LinearCase) -> Contender | None:
     """For x that is not rounded. It keeps a repacked copy of each weight."""
+    if case.format.packed:
+        return vllm_four_bit.marlin(case)
     if case.format != EXACT:
         return None
     from vllm.model_executor.layers.quantization.utils.marlin_utils_fp8 import apply_fp8_marlin_linear
 
     x, n, k = case.x, case.n, case.k
     repacked = case.weights.prepared(marlin, lambda: [_repacked(each) for each in case.weights.layers])
-    locks = torch.zeros(_MARLIN_LOCKS, dtype=torch.int32, device=x.device)
+    locks = torch.zeros(vllm_four_bit.MARLIN_LOCKS, dtype=torch.int32, device=x.device)
     return lambda layer: apply_fp8_marlin_linear(x, *repacked[layer], locks, n, k, None)
 
 
@@ -92,8 +93,7 @@ def _padded(weight: LayerWeight) -> LayerWeight:
 def _repacked(weight: LayerWeight) -> LayerWeight:
     from vllm.model_executor.layers.quantization.utils.marlin_utils_fp8 import prepare_fp8_layer_for_marlin
 
-    layer: Any = torch.nn.Module()
-    layer.weight, layer.weight_scale = (torch.nn.Parameter(each.clone(), requires_grad=False) for each in weight)
+    layer = vllm_four_bit.module_of(weight=weight.values, weight_scale=weight.scales)
     layer.output_size_per_partition, layer.input_size_per_partition = weight.values.shape
     layer.weight_block_size, layer.orig_dtype = [SCALE_BLOCK, SCALE_BLOCK], torch.bfloat16
     prepare_fp8_layer_for_marlin(layer, size_k_first=False)

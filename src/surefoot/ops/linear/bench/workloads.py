@@ -8,6 +8,7 @@ from itertools import cycle
 from typing import Any, NamedTuple
 
 from surefoot.ops.linear.kernels.arguments import SCALE_BLOCK
+from surefoot.ops.linear.packing import PACKINGS, Packing
 from surefoot.runtime.variant import ceil_div
 
 
@@ -16,13 +17,17 @@ class Format(NamedTuple):
     is_fp8: bool = False
     block_scales: bool = False
     fp8_inputs: bool = False
+    packed: Packing | None = None
 
 
 BF16 = Format("bf16")
 BLOCK = Format("block", is_fp8=True, block_scales=True, fp8_inputs=True)
 CHANNEL = Format("channel", is_fp8=True, fp8_inputs=True)
 EXACT = Format("exact", is_fp8=True, block_scales=True)
-FORMATS = (BF16, BLOCK, CHANNEL, EXACT)
+NVFP4 = Format("nvfp4", packed=PACKINGS["nvfp4"])
+MXFP4 = Format("mxfp4", packed=PACKINGS["mxfp4"])
+INT4 = Format("int4", packed=PACKINGS["int4-g128"])  # with bfloat16 scales and no zero points
+FORMATS = (BF16, BLOCK, CHANNEL, EXACT, NVFP4, MXFP4, INT4)
 
 
 class Matrix(NamedTuple):
@@ -40,7 +45,9 @@ class Matrix(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """Without the scales."""
+        """In a checkpoint. Scales count only beside 4-bit codes, where they are up to a ninth."""
+        if packing := self.format.packed:
+            return self.n * (self.k // 2 + self.k // packing.group * (2 if self.format == INT4 else 1))
         return self.n * self.k * (1 if self.format.is_fp8 else 2)
 
 
@@ -103,7 +110,7 @@ def on_cpu() -> list[LinearWorkload]:
 
 
 def cliffs() -> list[LinearWorkload]:
-    """Real models' shapes, at token counts that fill no tile."""
+    """Real models' shapes, at token counts that fill no tile. Their linear layers do not come in MXFP4."""
     declared = _declared("cliffs")
     token_counts = cycle(declared["tokens"])
     shapes = [
@@ -112,7 +119,7 @@ def cliffs() -> list[LinearWorkload]:
         for ways in declared["ways"]
         for layer, n, k in _Model(**sizes).layers(ways)
     ]
-    return _in_every_format("cliffs", shapes)
+    return [each for each in _in_every_format("cliffs", shapes) if each.matrix.format != MXFP4]
 
 
 def _declared(name: str) -> Any:
@@ -134,5 +141,6 @@ def _in_every_format(prefix: str, shapes: Sequence[_Shape], one_group: bool = Fa
         )
         for format in FORMATS
         for name, n, k, token_counts in shapes
+        if not (format.packed and k % format.packed.group)
         for tokens in token_counts
     ]

@@ -12,8 +12,12 @@ MAX_SPLITS = 16
 EVICT_NORMAL, EVICT_FIRST = 0x1000_0000, 0x12F0_0000
 #: `Schedule.box_tokens` is a multiple of it, so that a box's scales are aligned to 16 bytes.
 BOX_MULTIPLE = 4
-#: Columns that a program of `quantize` may round, and that one of `combine` adds up.
-QUANTIZE_WIDTHS, COMBINE_COLUMNS = (2048, 4096, 8192), 256
+#: Columns that a program of `quantize` may round.
+QUANTIZE_WIDTHS = 2048, 4096, 8192
+
+#: Of a row of a 4-bit weight, in one step. See `decoders`.
+PACKED_COLUMNS, PACKED_BYTES, PACKED_WORDS = 128, 64, 16
+NVFP4, MXFP4, INT4 = "nvfp4", "mxfp4", "int4"
 
 
 class Matrix(NamedTuple):
@@ -37,6 +41,8 @@ class Quantized(NamedTuple):
 
 
 class BlockScales(NamedTuple):
+    """Of fp8 blocks, or a 4-bit weight's words."""
+
     base: Any  # optional
     row_stride: Any
     column_stride: Any
@@ -78,6 +84,9 @@ class GemmConstants(NamedTuple):
     FP8_WEIGHTS: bool
     FP8_INPUTS: bool
     PDL: bool
+    DECODER: str = ""  # of a 4-bit weight. The three are a `Packing`
+    GROUP: int = 0
+    SCALE_WORDS: int = 0
 
 
 class QuantizeConstants(NamedTuple):
@@ -86,4 +95,6 @@ class QuantizeConstants(NamedTuple):
 
 
 class CombineConstants(NamedTuple):
+    COLUMNS: int
+    SPLITS: int  # at most
     PDL: bool

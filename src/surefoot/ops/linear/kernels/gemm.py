@@ -1,7 +1,5 @@
 """The portable product."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
@@ -16,21 +14,13 @@ from surefoot.ops.linear.kernels.arguments import (
     Sizes,
 )
 from surefoot.ops.linear.kernels.epilogue import load_affine, partials_at, results_at
+from surefoot.ops.linear.kernels.four_bit import add_decoded_products
+from surefoot.ops.linear.kernels.operand import Operand
 from surefoot.ops.linear.kernels.quantize import GROUP
 from surefoot.ops.linear.kernels.schedule import work_of
 from surefoot.runtime.kernels.common import load_or
 from surefoot.runtime.kernels.fp8 import from_stored
 from surefoot.runtime.kernels.pdl import pdl_sync
-
-
-class Operand(NamedTuple):
-    """A tile's rows of the weight, or of x."""
-
-    starts: tl.tensor
-    valid: tl.tensor
-    scales: tl.tensor  # optional, where the whole tile has one
-    first_scales: tl.tensor  # the place among those of each row's first, or of the whole tile's
-    scales_step: tl.tensor  # for each 128 columns
 
 
 @triton.jit
@@ -49,7 +39,7 @@ def gemm(
     work = work_of(tl.program_id(0), schedule, sizes, 1)
     tokens, rows = work.token + tl.arange(0, C.BLOCK_M), work.row + tl.arange(0, C.BLOCK_N)
     has_token, has_row = tokens < sizes.tokens, rows < sizes.n
-    block_row = work.row // GROUP * block_scales.row_stride
+    block_row = (rows[:, None] if C.SCALE_WORDS else work.row // GROUP) * block_scales.row_stride
     weights = Operand(
         weight.base + rows * weight.stride, has_row, block_scales.base, block_row, block_scales.column_stride
     )
@@ -81,25 +71,34 @@ def inputs_of(
 def sum_of_products(
     weights: Operand, inputs: Operand, k_start: tl.tensor, k_stop: tl.tensor, k: tl.tensor, C: GemmConstants
 ) -> tl.tensor:
-    """``[BLOCK_N, BLOCK_M]``: the weight is the first operand, so that few tokens waste little of the tensor cores.
-
-    With fp8, each step's product is scaled and added in float32, since their own sums of fp8 keep only 14 bits.
-    """
+    """``[BLOCK_N, BLOCK_M]``: the weight is the first operand, so that few tokens waste little of the tensor cores."""
     acc = tl.zeros([C.BLOCK_N, C.BLOCK_M], tl.float32)
     for first in range(k_start, k_stop, C.BLOCK_K):
-        columns = tl.multiple_of(first, C.BLOCK_K) + tl.arange(0, C.BLOCK_K)
-        has_column = columns < k
-        a = tl.load(weights.starts[:, None] + columns[None, :], weights.valid[:, None] & has_column[None, :], 0.0)
-        b = tl.load(inputs.starts[None, :] + columns[:, None], inputs.valid[None, :] & has_column[:, None], 0.0)
-        a, b = _in_one_type(a, b, C)
-        if C.FP8_WEIGHTS:
-            places = weights.first_scales + first // GROUP * weights.scales_step
-            factors = tl.load(weights.scales + places) if places.numel > 1 else load_or(weights.scales, places, 1.0)
-            if C.FP8_INPUTS:
-                factors *= tl.load(inputs.scales + inputs.first_scales + first // GROUP * inputs.scales_step)[None, :]
-            acc = tl.fma(tl.dot(a, b, input_precision="ieee"), factors, acc)
+        if C.SCALE_WORDS:
+            acc = add_decoded_products(acc, weights, inputs, first, k, C)
         else:
-            acc = tl.dot(a, b, acc, input_precision="ieee")
+            acc = _add_products(acc, weights, inputs, first, k, C)
+    return acc
+
+
+@triton.jit
+def _add_products(
+    acc: tl.tensor, weights: Operand, inputs: Operand, first: tl.tensor, k: tl.tensor, C: GemmConstants
+) -> tl.tensor:
+    """With fp8, the product is scaled and added in float32, since the tensor cores' own sums keep only 14 bits."""
+    columns = tl.multiple_of(first, C.BLOCK_K) + tl.arange(0, C.BLOCK_K)
+    has_column = columns < k
+    a = tl.load(weights.starts[:, None] + columns[None, :], weights.valid[:, None] & has_column[None, :], 0.0)
+    b = tl.load(inputs.starts[None, :] + columns[:, None], inputs.valid[None, :] & has_column[:, None], 0.0)
+    a, b = _in_one_type(a, b, C)
+    if C.FP8_WEIGHTS:
+        places = weights.first_scales + first // GROUP * weights.scales_step
+        factors = tl.load(weights.scales + places) if places.numel > 1 else load_or(weights.scales, places, 1.0)
+        if C.FP8_INPUTS:
+            factors *= tl.load(inputs.scales + inputs.first_scales + first // GROUP * inputs.scales_step)[None, :]
+        acc = tl.fma(tl.dot(a, b, input_precision="ieee"), factors, acc)
+    else:
+        acc = tl.dot(a, b, acc, input_precision="ieee")
     return acc
 
 

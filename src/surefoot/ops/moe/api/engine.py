@@ -48,7 +48,7 @@ def engine_for(name: str, spec: ExpertsSpec, max_tokens: int, device: torch.devi
 
 def call_compiled(engine: Engine, layer: Layer, x: Tensor, routing: Chosen | Scored, out: Tensor) -> None:
     """It names no layer, so one compiled graph serves all that are alike."""
-    first, second = ([*side.weight, side.bias, side.input_scale] for side in (layer.first, layer.second))
+    first, second = ([*side.weight.tensors, side.bias, side.input_scale] for side in (layer.first, layer.second))
     tensors, rule = (routing[:3], routing.rule) if isinstance(routing, Scored) else (routing, ())
     options = [float(each) for each in layer.activation], layer.interleaved, layer.expert_map, layer.workspace
     _experts(engine.key, x, list(tensors), [float(each) for each in rule], out, first, second, *options)
@@ -70,7 +70,9 @@ def _experts(
 ) -> None:
     """``tensors`` are those of a `Scored` with that rule, or with none of a `Chosen`."""
     routing = Scored._make([*tensors, Rule._make([*map(int, rule[:-1]), rule[-1]])]) if rule else Chosen._make(tensors)
-    up, down = (Side(Stored._make(each[:3]), *each[3:]) for each in (first, second))
+    backend = _ENGINES[engine].backend
+    sides = zip((first, second), backend.spec.sides, strict=True)
+    up, down = (Side(Stored._make([*each[:3], spec.packed, spec.k]), *each[3:]) for each, spec in sides)
     layer = Layer(up, down, Activation(int(activation[0]), *activation[1:]), interleaved, expert_map, workspace)
     if len(x):
-        _ENGINES[engine].backend.bind(layer)(x, routing, out)
+        backend.bind(layer)(x, routing, out)

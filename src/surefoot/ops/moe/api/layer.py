@@ -8,8 +8,7 @@ from torch import Tensor
 from surefoot import checks
 from surefoot.errors import InputError
 from surefoot.ops.linear.api.layer import static_scale
-from surefoot.ops.linear.spec import E4M3
-from surefoot.ops.linear.weight import Weight
+from surefoot.ops.linear.weight import Weight, format_of, packed_alike
 from surefoot.ops.moe.api import engine, routing
 from surefoot.ops.moe.backends.base import Chosen, Layer, Scored, Side
 from surefoot.ops.moe.backends.workspace import lay_out
@@ -64,6 +63,7 @@ class Experts:
         self.max_tokens = None if max_tokens is None else self._limit
         if max_tokens is None and workspace is not None:
             raise InputError("workspace is given, and max_tokens is None; give the most tokens that it must serve.")
+        w_in, w_out = packed_alike(w_in, w_out)
         first = self._side(
             w_in, ("bias_in", bias_in), static_scale("input_scale", input_scale, fp8_inputs, self.device)
         )
@@ -181,10 +181,9 @@ def _spec_of(
             f"w_in has shape {list(w_in.shape)}; with {activation} and a w_out of {list(w_out.shape)} it must be "
             f"{list(wanted)}."
         )
-    first, second = ((w.device, w._stored.values.dtype, w._stored.block_scales is not None) for w in (w_in, w_out))
-    if first != second:
+    format, other = (format_of(each, fp8_inputs) for each in packed_alike(w_in, w_out))
+    if (w_in.device, format) != (w_out.device, other):
         raise InputError(f"w_in is {w_in} and w_out is {w_out}; they must have one format and one device.")
-    _, weight_dtype, block_scales = first
     return ExpertsSpec(
         experts=experts,
         top_k=top_k,
@@ -192,10 +191,8 @@ def _spec_of(
         width=width,
         gated=gated,
         dtype=dtype,
-        weight_dtype=weight_dtype,
-        block_scales=block_scales,
-        fp8_inputs=checks.switch("fp8_inputs", fp8_inputs) and weight_dtype == E4M3,
         batch_invariant=batch_invariant,
+        **format,
     )
 
 

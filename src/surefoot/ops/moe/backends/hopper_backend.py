@@ -6,7 +6,9 @@ from typing import cast
 
 from surefoot.devices import Gpu
 from surefoot.ops.linear.backends import hopper_backend as linear
-from surefoot.ops.linear.backends.hopper_tiles import step_columns
+from surefoot.ops.linear.backends.base import row_stride
+from surefoot.ops.linear.backends.hopper_tiles import step_columns, step_elements
+from surefoot.ops.linear.backends.variants import decoder_constants, element_of
 from surefoot.ops.moe.backends.base import Layer, Mix
 from surefoot.ops.moe.backends.hopper_tiles import HopperTile, tiles_for
 from surefoot.ops.moe.backends.kernel_backend import KernelBackend
@@ -18,10 +20,10 @@ from surefoot.ops.moe.kernels.hopper.arguments import HopperConstants, Maps
 from surefoot.ops.moe.spec import ExpertsSpec
 from surefoot.runtime.backends import Fit
 from surefoot.runtime.tensor_map import encode_tensor_map
-from surefoot.runtime.variant import Variant, parameters, tensor_map
+from surefoot.runtime.variant import Variant, ceil_div, parameters, tensor_map
 
-_SWIZZLE = 128  # bytes
 _KEPT_MAPS = 4096
+_IDLE_ROWS = 20  # a step takes as long as this many more rows would, on an H200
 
 
 class HopperBackend(KernelBackend):
@@ -51,34 +53,55 @@ class HopperBackend(KernelBackend):
             RECORDS=tile.records,
             CONSUMER_REGISTERS=tile.registers,
             GATHERER_REGISTERS=tile.gatherer_registers,
+            WARP_MMA=tile.warp_mma,
+            **decoder_constants(side),
         )
-        maps = Maps(tensor_map(spec.weight_dtype, _box(tile.block_n, spec.weight_dtype.itemsize), _SWIZZLE))
+        element, width = element_of(side), step_elements(side)
+        maps = Maps(tensor_map(element, _box(tile.block_n, width), width * element.itemsize))
         declared, registers = gemm_parameters(side, gpu) + parameters(maps=maps), tile.mean_registers
         return Variant(f"{KERNELS}.hopper.gemm", "gemm", declared, constants, registers=registers, strict=True)
 
     @classmethod
     def plans(cls, spec: ExpertsSpec, gpu: Gpu, load: Load) -> list[Plan]:
-        return [Plan(tile, gpu.sms) for tile in by_fit(cls.tiles(spec, gpu), load)]
+        plans = [Plan(tile, gpu.sms) for tile in by_fit(cls.tiles(spec, gpu), load)]
+        if spec.packing:
+            alike = (plan for plan in plans if plan.tile.capacity == plans[0].tile.capacity)
+            return list(dict.fromkeys((min(alike, key=lambda plan: _decoding(plan, spec, gpu, load)), *plans)))
+        return plans
 
     def bind(self, layer: Layer) -> Mix:
         return _HopperKernels(self, layer)
 
 
+def _decoding(plan: Plan, spec: ExpertsSpec, gpu: Gpu, load: Load) -> int:
+    """In proportion to its time, which bounds a 4-bit tile even if it is lowered."""
+    tiles, rows = plan.likely_tiles(load), plan.tile.block_n
+    return sum(ceil_div(tiles * ceil_div(side.n, rows), gpu.sms) * side.k for side in spec.sides) * (rows + _IDLE_ROWS)
+
+
 class _HopperKernels(Kernels):
+    def __init__(self, backend: KernelBackend, layer: Layer) -> None:
+        super().__init__(backend, layer)
+        side = backend.spec.sides[0]
+        self._width, self._stacks = step_elements(side), [each.weight.values for each in (layer.first, layer.second)]
+        if side.packed:  # each step is a matrix of its own
+            self._stacks = [each.view(element_of(side)).flatten(0, 1) for each in self._stacks]
+
     def _maps(self, side: int, launch: Launch) -> tuple[bytes, ...]:
-        values, weight = self._layer[:2][side].weight.values, cast(Stack, self._sides[side]["weight"])
-        return (_map(values.device.index, weight, values.shape, values.itemsize, launch.schedules[side].rows),)
+        values, weight = self._stacks[side], cast(Stack, self._sides[side]["weight"])
+        box = _box(launch.schedules[side].rows, self._width)
+        return (_map(values.device.index, weight, values.shape, row_stride(values), values.itemsize, box),)
 
 
-def _box(rows: int, itemsize: int) -> tuple[int, ...]:
-    return 1, rows // GROUP_ROWS, 2, HALF_ROWS, _SWIZZLE // itemsize
+def _box(rows: int, width: int) -> tuple[int, ...]:
+    return 1, rows // GROUP_ROWS, 2, HALF_ROWS, width
 
 
 @functools.lru_cache(_KEPT_MAPS)
-def _map(device: int, weight: Stack, shape: tuple[int, int, int], itemsize: int, rows: int) -> bytes:
+def _map(
+    device: int, weight: Stack, shape: tuple[int, int, int], stride: int, itemsize: int, box: tuple[int, ...]
+) -> bytes:
     """One copy brings a tile's rows in the order that `weight_rows` describes."""
-    (experts, n, k), steps = shape, (weight.group_step, weight.half_step, weight.row_step)
-    sizes, strides = (experts, n // GROUP_ROWS, 2, HALF_ROWS, k), [step * weight.row_stride for step in steps]
-    return encode_tensor_map(
-        device, weight.base, itemsize, sizes, [weight.expert_stride, *strides], _box(rows, itemsize)
-    )
+    (matrices, n, k), steps = shape, (weight.group_step, weight.half_step, weight.row_step)
+    sizes, strides = (matrices, n // GROUP_ROWS, 2, HALF_ROWS, k), [step * weight.row_stride for step in steps]
+    return encode_tensor_map(device, weight.base, itemsize, sizes, [stride, *strides], box)

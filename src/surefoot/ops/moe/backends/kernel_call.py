@@ -142,10 +142,11 @@ def _floats(tensor: Tensor | None) -> tuple[int, ...]:
 
 
 def _weights_of(side: Side, steps: tuple[int, int, int]) -> Named:
-    values, channel_scales, block_scales = side.weight
+    values, channel_scales, block_scales = side.weight.as_kernels_read()
     if block_scales is not None:
-        scales = block_scales.data_ptr(), *block_scales.stride(), SCALE_BLOCK.bit_length() - 1
+        row_shift = 0 if side.weight.packing else SCALE_BLOCK.bit_length() - 1
+        scales = block_scales.data_ptr(), *block_scales.stride(), row_shift, address_of(channel_scales)
     else:
-        scales = address_of(channel_scales), *((0, 0) if channel_scales is None else channel_scales.stride()), 0, 0
+        scales = address_of(channel_scales), *((0, 0) if channel_scales is None else channel_scales.stride()), 0, 0, 0
     weight = args.Stack(values.data_ptr(), row_stride(values), values.stride(1), *steps)
     return {"weight": weight, "scales": scales, "bias": _floats(side.bias)}

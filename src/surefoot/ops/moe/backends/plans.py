@@ -66,9 +66,13 @@ class Plan(NamedTuple):
         full, last = load.slots // self.tile.capacity, min(load.slots, load.experts)
         return load.slots if self.is_lone(load) else min(load.slots, full + last)
 
+    def likely_tiles(self, load: Load) -> int:
+        """If no expert needs several."""
+        return load.slots if self.is_lone(load) else round(load.likely_experts + 0.5)
+
     def rows(self, load: Load, n: int) -> int:
         """Of a weight in a tile. Persistent programs take the lowest that need no more rounds of items."""
-        tiles, most = load.slots if self.is_lone(load) else round(load.likely_experts + 0.5), self.tile.block_n
+        tiles, most = self.likely_tiles(load), self.tile.block_n
         if not self.programs or load.tokens > self.tile.capacity:
             return most
         rounds = ceil_div(tiles * ceil_div(n, most), self.programs)

@@ -9,7 +9,6 @@ from surefoot.devices import Gpu
 from surefoot.ops.linear.backends import base as linear
 from surefoot.ops.linear.backends.torch_backend import TorchBackend as LinearTwin
 from surefoot.ops.linear.spec import LinearSpec
-from surefoot.ops.linear.weight import Stored
 from surefoot.ops.moe.backends.base import Chosen, ExpertsBackend, Layer, Mix, Scored, Side
 from surefoot.ops.moe.kernels.arguments import RELU2
 from surefoot.ops.moe.spec import ExpertsSpec
@@ -94,9 +93,8 @@ class _Twin:
 
 def _product(spec: LinearSpec, side: Side, expert: int, x: Tensor) -> Tensor:
     """In float32."""
-    values, channel_scales, block_scales, bias = (t if t is None else t[expert] for t in (*side.weight, side.bias))
-    assert values is not None
-    layer = linear.Layer(Stored(values, channel_scales, block_scales), bias, side.input_scale, None)
+    bias = None if side.bias is None else side.bias[expert]
+    layer = linear.Layer(side.weight.of_expert(expert), bias, side.input_scale, None)
     sums = x.new_empty(len(x), spec.n, dtype=torch.float32)
     LinearTwin(spec, len(x), x.device).bind(layer)(x, sums)
     return sums

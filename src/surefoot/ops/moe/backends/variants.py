@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from surefoot.devices import Gpu
-from surefoot.ops.linear.backends.variants import aligned_matrix, quantized_parameter
+from surefoot.ops.linear.backends.variants import aligned_matrix, element_of, quantized_parameter
 from surefoot.ops.linear.kernels.arguments import Matrix, Sizes
 from surefoot.ops.linear.spec import K_MULTIPLE, LinearSpec
 from surefoot.ops.moe.kernels import arguments as args
@@ -23,13 +23,13 @@ _SIZES = Sizes(I32, I32, Type("i32", K_MULTIPLE))  # as `quantize` declares them
 
 
 def gemm_parameters(side: LinearSpec, gpu: Gpu) -> Parameters:
-    weights, step = pointer(stored_dtype(side.weight_dtype, gpu), 16), stride(16 // side.weight_dtype.itemsize)
+    weights, step = pointer(stored_dtype(element_of(side), gpu), 16), stride(16 // element_of(side).itemsize)
     return _inputs(side.dtype, gpu) + parameters(
         tiles=_TILES,
         schedule=args.Schedule(Type("i32", args.GROUP_ROWS), I32, I32, I32, I32, I32, I32),
         results=aligned_matrix(side.dtype),
         weight=args.Stack(weights, step, step, I32, I32, I32),
-        scales=args.Scales(_FLOATS, I64, I64, I64, I32),
+        scales=args.Scales(_FLOATS, I64, I64, I64, I32, _FLOATS),
         bias=_ANY_FLOATS,
         activation=args.Activation(I32, F32, F32, F32, F32),
     )
@@ -37,7 +37,7 @@ def gemm_parameters(side: LinearSpec, gpu: Gpu) -> Parameters:
 
 def logits_variant(dtype: torch.dtype, gpu: Gpu) -> Variant:
     rows = aligned_matrix(dtype)
-    declared = parameters(x=rows, weight=rows, out=Matrix(_FLOATS, I64), sizes=_SIZES)
+    declared = parameters(x=rows, weight=rows, bias=Matrix(pointer(dtype), I64), out=Matrix(_FLOATS, I64), sizes=_SIZES)
     return _small_kernel("logits", declared, args.PlainConstants(gpu.has_pdl), warps=8)
 
 

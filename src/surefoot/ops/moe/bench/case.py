@@ -1,16 +1,13 @@
 """The tensors of a case, and the check of a result against float64."""
 
-import functools
 import math
 
 import torch
 from torch import Tensor
 
 from surefoot.ops.benchmark import Contender
-from surefoot.ops.linear.tuning.probe import random_weight
-from surefoot.ops.linear.weight import Stored
+from surefoot.ops.moe.bench.weights import weights_of
 from surefoot.ops.moe.bench.workloads import ExpertsWorkload
-from surefoot.ops.moe.spec import ExpertsSpec
 
 _FEW_TOKENS, _CHECKED_TOKENS = 64, 4
 _FAVOUR = 4.0  # added to a favourite's logits, whose standard deviation is 1
@@ -23,7 +20,7 @@ class ExpertsCase:
 
     def __init__(self, workload: ExpertsWorkload, device: str) -> None:
         spec, tokens = self.spec, _ = workload.spec, workload.tokens
-        self.layers, self.weights = 16 if tokens < _FEW_TOKENS else 4, _weights_of(spec, torch.device(device))
+        self.layers, self.weights = 16 if tokens < _FEW_TOKENS else 4, weights_of(spec, torch.device(device))
         generator = torch.Generator(device).manual_seed(2)
         self.x = torch.randn(tokens, spec.hidden, dtype=spec.dtype, device=device, generator=generator)
         self.logits = torch.randn(self.layers, tokens, spec.experts, device=device, generator=generator)
@@ -46,19 +43,10 @@ class ExpertsCase:
         is_close = error < (_FP8_INPUTS_TOLERANCE if self.spec.fp8_inputs else _TOLERANCE)
         return error, is_close and out.shape == self.out.shape and math.isfinite(out.sum(dtype=torch.float32))
 
-    def matrices(self, expert: int) -> list[Tensor]:
-        return [Stored._make(t if t is None else t[expert] for t in side).dequantize() for side in self.weights]
-
     def _in_float64(self, token: int) -> Tensor:
         best, total = self.logits[0, token].double().topk(self.spec.top_k), torch.zeros_like(self.x[0]).double()
         for expert, share in zip(best.indices.tolist(), best.values.softmax(0), strict=True):
-            w_in, w_out = (matrix.double() for matrix in self.matrices(expert))
+            w_in, w_out = (matrix.double() for matrix in self.weights.matrices(expert))
             gate, up = (w_in @ self.x[token].double()).chunk(2)
             total += share * (w_out @ (gate * gate.sigmoid() * up))
         return total
-
-
-@functools.lru_cache(maxsize=1)
-def _weights_of(spec: ExpertsSpec, device: torch.device) -> list[Stored]:
-    _weights_of.cache_clear()  # frees the last shape's first
-    return [random_weight(side, device, spec.experts) for side in spec.sides]

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from surefoot.ops.benchmark import Contender
 from surefoot.ops.linear.kernels.arguments import SCALE_BLOCK
-from surefoot.ops.linear.weight import Weight
 from surefoot.ops.moe.api.layer import Experts
 from surefoot.ops.moe.api.routing import route
 from surefoot.ops.moe.bench.case import ExpertsCase
@@ -21,14 +20,16 @@ def surefoot_two_calls(case: ExpertsCase) -> Contender:
     return lambda layer: experts(case.x, *route(case.logits[layer], top_k=case.spec.top_k), out=case.out)
 
 
-def vllm_triton(case: ExpertsCase) -> Contender:
+def vllm_triton(case: ExpertsCase) -> Contender | None:
     """With its tuned file for the shape and the GPU, if it ships one."""
+    if case.spec.packing:
+        return None
     from vllm.config import VllmConfig, set_current_vllm_config
     from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
     from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
     from vllm.model_executor.layers.fused_moe.router.fused_topk_router import fused_topk
 
-    (w_in, w_out), config, format = case.weights, VllmConfig(), None
+    (w_in, w_out), config, format = (side._stored for side in case.weights.ours), VllmConfig(), None
     if case.spec.block_scales:
         format = fp8_w8a8_moe_quant_config(w_in.block_scales, w_out.block_scales, block_shape=[SCALE_BLOCK] * 2)
 
@@ -43,7 +44,7 @@ def vllm_triton(case: ExpertsCase) -> Contender:
 
 def pytorch(case: ExpertsCase) -> Contender:
     """A loop over the experts, on weights that were widened beforehand. It waits for the device."""
-    matrices = [[each.bfloat16() for each in case.matrices(expert)] for expert in range(case.spec.experts)]
+    matrices = [[each.bfloat16() for each in case.weights.matrices(expert)] for expert in range(case.spec.experts)]
 
     def run(layer: int) -> Tensor:
         best, out = case.logits[layer].topk(case.spec.top_k), case.out.zero_()
@@ -59,4 +60,4 @@ def pytorch(case: ExpertsCase) -> Contender:
 
 def _experts(case: ExpertsCase) -> Experts:
     spec = case.spec
-    return Experts(*map(Weight, case.weights), top_k=spec.top_k, max_tokens=len(case.x), fp8_inputs=spec.fp8_inputs)
+    return Experts(*case.weights.ours, top_k=spec.top_k, max_tokens=len(case.x), fp8_inputs=spec.fp8_inputs)

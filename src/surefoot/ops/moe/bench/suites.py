@@ -3,7 +3,7 @@
 from functools import partial
 
 from surefoot.ops.benchmark import Effort, Suite
-from surefoot.ops.moe.bench import contenders, workloads
+from surefoot.ops.moe.bench import contenders, vllm_humming, workloads
 from surefoot.ops.moe.bench.case import ExpertsCase
 from surefoot.ops.moe.bench.workloads import ExpertsWorkload
 
@@ -23,7 +23,7 @@ SUITES = (
     Suite(
         workloads.on_gpu(),
         partial(ExpertsCase, device="cuda"),
-        _OURS | {"vllm-triton": contenders.vllm_triton},
+        _OURS | {"vllm-triton": contenders.vllm_triton, "vllm-humming": vllm_humming.contender},
         effort=_effort,
         summary_row=_by_token_count,
     ),

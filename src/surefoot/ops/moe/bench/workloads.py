@@ -13,6 +13,8 @@ from surefoot.ops.moe.spec import ExpertsSpec
 _FORMATS: dict[str, dict[str, Any]] = {
     "bf16": {"weight_dtype": torch.bfloat16},
     "block": {"weight_dtype": E4M3, "block_scales": True, "fp8_inputs": True},
+    "nvfp4": {"weight_dtype": torch.uint8, "packing": "nvfp4"},
+    "mxfp4": {"weight_dtype": torch.uint8, "packing": "mxfp4"},
 }
 
 
@@ -28,7 +30,7 @@ class ExpertsWorkload(NamedTuple):
         """The weights of the experts that are likely to be chosen, x and the result."""
         spec, few = self.spec, self.favourites
         chosen = few + Load(self.tokens, spec.top_k - few, spec.experts - few, spec.experts - few).likely_experts
-        return round(chosen * self._weights * spec.weight_dtype.itemsize) + 4 * self.tokens * spec.hidden
+        return round(chosen * self._weights * spec.sides[0].bytes_per_weight) + 4 * self.tokens * spec.hidden
 
     @property
     def flops(self) -> int:
@@ -45,7 +47,7 @@ def on_gpu() -> list[ExpertsWorkload]:
         _workload(name, format, shape, listed["shapes"][shape], tokens, cases.get("favourites", 0))
         for name, cases in listed["sets"].items()
         for format in _FORMATS
-        for shape in cases[format]
+        for shape in cases.get(format, ())
         for tokens in cases["tokens"]
     ]
 

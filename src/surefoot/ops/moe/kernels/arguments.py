@@ -12,8 +12,8 @@ PLAN_SLOTS, MAX_PLANNERS = 512, 64
 ROUNDED_COLUMNS, COMBINE_COLUMNS = 2048, 1024
 #: A tile's rows of the weight come in groups of two halves: the gate's rows, and the same rows of the up projection.
 HALF_ROWS, GROUP_ROWS = 8, 16
-FLOAT_KINDS = FLOAT16, BFLOAT16, FLOAT32 = range(3)
-ACTIVATION_KINDS = IDENTITY, RELU2, GATED = range(3)
+FLOAT16, BFLOAT16, FLOAT32 = range(3)
+IDENTITY, RELU2, GATED = range(3)
 
 
 class Floats(NamedTuple):
@@ -93,6 +93,7 @@ class Scales(NamedTuple):
     row_stride: Any
     column_stride: Any  # for each 128 columns
     row_shift: Any  # 7 where 128 rows share a scale
+    by_row: Any  # optional: float32 [experts, n], which multiply the sums of an fp4 weight
 
 
 class Activation(NamedTuple):

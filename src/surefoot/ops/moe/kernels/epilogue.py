@@ -26,6 +26,12 @@ def first_scales(scales: Scales, expert: tl.tensor, rows: tl.tensor) -> tl.tenso
 
 
 @triton.jit
+def row_factors(scales: Scales, expert: tl.tensor, rows: tl.tensor, n: tl.tensor) -> tl.tensor:
+    """Their addresses."""
+    return scales.by_row + expert.to(tl.int64) * n + rows
+
+
+@triton.jit
 def gated(sums: tl.tensor, activation: Activation) -> tl.tensor:
     """``[rows, tokens]`` to ``[rows / 2, tokens]``. No element leaves its thread."""
     ROWS: tl.constexpr = sums.shape[0]

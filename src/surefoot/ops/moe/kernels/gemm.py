@@ -4,9 +4,11 @@ import triton
 import triton.language as tl
 
 from surefoot.ops.linear.kernels.arguments import GemmConstants, Matrix, Quantized, Sizes
-from surefoot.ops.linear.kernels.gemm import Operand, inputs_of, sum_of_products
+from surefoot.ops.linear.kernels.decoders import is_fp4
+from surefoot.ops.linear.kernels.gemm import inputs_of, sum_of_products
+from surefoot.ops.linear.kernels.operand import Operand
 from surefoot.ops.moe.kernels.arguments import Activation, Floats, Scales, Schedule, Stack, Tiles
-from surefoot.ops.moe.kernels.epilogue import GATED, first_scales, gated, ungated, weight_rows
+from surefoot.ops.moe.kernels.epilogue import GATED, first_scales, gated, row_factors, ungated, weight_rows
 from surefoot.ops.moe.kernels.floats import load_floats
 from surefoot.ops.moe.kernels.tiles import HEADER, item_of, record_of, wait_for_tiles
 from surefoot.runtime.kernels.common import fast_div
@@ -45,6 +47,8 @@ def gemm(
         )
         inputs = inputs_of(x, quantized, fast_div(slots, schedule.multiplier, schedule.shift), has_slot, sizes.k, C)
         sums = sum_of_products(weights, inputs, 0, tl.where(count > 0, sizes.k, 0), sizes.k, C)
+        if is_fp4(C.DECODER):
+            sums *= tl.load(row_factors(scales, expert, rows, sizes.n))[:, None]
         sums += load_floats(bias, expert, rows, sizes.n)[:, None]
         if activation.kind == GATED:
             _scatter(results, gated(sums, activation), slots, has_slot, first // 2, sizes.n // 2)

@@ -17,6 +17,7 @@ from surefoot.runtime.kernels.pdl import pdl_launch_dependents, pdl_wait
 _SLOTS = tl.constexpr(arguments.PLAN_SLOTS)
 _ROUNDED_COLUMNS = tl.constexpr(arguments.ROUNDED_COLUMNS)
 _AT_ONCE = tl.constexpr(8)  # programs' counts whose loads are in flight together
+_FEW_SLOTS = tl.constexpr(64)
 _SIZE_CLASS = tl.constexpr(32)  # slots
 
 
@@ -31,16 +32,46 @@ def plan(
     pdl_launch_dependents(C.PDL)
     if tl.program_id(0) < counters.planners:
         pdl_wait(C.PDL)
-        if is_given(tiles.count):
+        slots, count = tl.arange(0, _FEW_SLOTS), routing.tokens * routing.top_k
+        if not is_given(tiles.count):
+            write_lone_tiles(tiles, slots, _experts_of(routing, slots), slots < count)
+        elif count <= _FEW_SLOTS:
+            _place_few(routing, tiles, slots)
+        else:
             if C.COUNTS:
                 _count(routing, counters, C)
             if C.PLACES:
                 _place(routing, tiles, counters, C)
-        else:
-            slots = tl.arange(0, _SLOTS)
-            write_lone_tiles(tiles, slots, _experts_of(routing, slots), slots < routing.tokens * routing.top_k)
     elif C.ROUNDS:
         quantize_slice(x, quantized, sizes, tl.program_id(0) - counters.planners, _ROUNDED_COLUMNS, True, C.PDL)
+
+
+@triton.jit
+def _place_few(routing: Routing, tiles: Tiles, slots: tl.tensor) -> None:
+    """Each slot is compared with every other, which spares the counters' three round trips to the L2."""
+    experts = _experts_of(routing, slots)
+    is_same = experts[:, None] == experts[None, :]
+    ranks, totals = (
+        tl.sum((is_same & (slots[:, None] < slots[None, :])).to(tl.int32), 0),
+        tl.sum(is_same.to(tl.int32), 0),
+    )
+    valid, columns = experts != NO_EXPERT, ranks % tiles.capacity
+    opens = valid & (columns == 0)
+    keys = experts * _FEW_SLOTS + ranks - columns  # one for each tile
+    records = record_of(tiles, tl.sum((opens[:, None] & (keys[:, None] < keys[None, :])).to(tl.int32), 0))
+    tl.store(tiles.count, tl.sum(opens.to(tl.int32)))
+    _write_slots(records, columns, slots, experts, tl.minimum(tiles.capacity, totals - ranks))
+
+
+@triton.jit
+def _write_slots(
+    records: tl.tensor, columns: tl.tensor, slots: tl.tensor, experts: tl.tensor, counts: tl.tensor
+) -> None:
+    """A tile's first slot also writes its header."""
+    valid = experts != NO_EXPERT
+    tl.store(records + HEADER + columns, slots, valid)
+    tl.store(records, experts, valid & (columns == 0))
+    tl.store(records + 1, counts, valid & (columns == 0))
 
 
 @triton.jit
@@ -67,12 +98,11 @@ def _place(routing: Routing, tiles: Tiles, counters: Counters, C: PlanConstants)
     first_tiles, count = _largest_first(counts, sizes, tiles.capacity)
     tl.store(tiles.count, count, tl.program_id(0) == 0)
     while first < routing.tokens * routing.top_k:
-        valid, index = experts != NO_EXPERT, tl.maximum(experts, 0)
+        index = tl.maximum(experts, 0)
         size, ranks = tl.maximum(tl.gather(sizes, index, 0), 1), ranks + tl.gather(earlier, index, 0)
         records, columns = record_of(tiles, tl.gather(first_tiles, index, 0) + ranks // size), ranks % size
-        tl.store(records + HEADER + columns, first + tl.arange(0, _SLOTS), valid)
-        tl.store(records, experts, valid & (columns == 0))
-        tl.store(records + 1, tl.minimum(size, tl.gather(totals, index, 0) - ranks), valid & (columns == 0))
+        left = tl.gather(totals, index, 0) - ranks
+        _write_slots(records, columns, first + tl.arange(0, _SLOTS), experts, tl.minimum(size, left))
         first += counters.planners * _SLOTS
         experts, ranks = _counted(routing, counters, first)
 

@@ -24,7 +24,7 @@ class HopperConstants(NamedTuple):
     BOX_M: int  # tokens in one matrix of x: all of them, or as the first operand, a wave
     BOXES: int  # such matrices in a tile
     PADDED_M: int  # BLOCK_M, up to a power of two
-    BLOCK_K: int  # columns in a step: 128 bytes of the weight
+    BLOCK_K: int  # columns in a step: 128 bytes of the weight, or 64 of a 4-bit one
     FP8_WEIGHTS: bool
     FP8_INPUTS: bool
     PDL: bool
@@ -41,3 +41,8 @@ class HopperConstants(NamedTuple):
     PREFETCHED: int  # steps of its first weights that it asks the L2 for at once
     STORE_STAGES: int  # buffers from which a consumer's results leave by TMA
     CONSUMER_REGISTERS: int
+    DECODER: str = ""  # of a 4-bit weight. The three are a `Packing`
+    GROUP: int = 0
+    SCALE_WORDS: int = 0
+    PINGPONG: bool = False  # its two consumers take turns at the tensor cores
+    WARP_MMA: bool = False  # its products are each warp's own, not WGMMAs

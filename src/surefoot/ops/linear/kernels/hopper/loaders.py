@@ -5,8 +5,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
 from surefoot.ops.linear.kernels.arguments import BlockScales, Matrix, Quantized, Schedule, Sizes
+from surefoot.ops.linear.kernels.decoders import STEP_WORDS
 from surefoot.ops.linear.kernels.hopper.arguments import HopperConstants
-from surefoot.ops.linear.kernels.hopper.stages import Stages, stage_scales, step_index
+from surefoot.ops.linear.kernels.hopper.stages import Stages, scale_words, stage_scales, step_index
 from surefoot.ops.linear.kernels.quantize import GROUP, scales_by_group
 from surefoot.ops.linear.kernels.schedule import item_count, work_of
 from surefoot.runtime.kernels.amendments import expect_bytes, hint_next_load
@@ -16,7 +17,7 @@ from surefoot.runtime.kernels.multicast import tma_load_to_pair
 from surefoot.runtime.kernels.pdl import pdl_sync
 from surefoot.runtime.kernels.pipeline import consumer_wait, producer_acquire
 
-STEP_BYTES = gl.constexpr(128)  # of a row of the weight
+_BOX_BYTES = gl.constexpr(128)
 
 
 @gluon.jit
@@ -45,11 +46,18 @@ def load_weights(
                 row = block_scales.base + gl.minimum(work.row, sizes.n - 1) // GROUP * block_scales.row_stride
                 target = stage_scales(stages.weight_scales, stages, n)
                 copy_scales(target, row + blocks * block_scales.column_stride, blocks * GROUP < sizes.k, full)
-            expect_bytes(full, C.STEPS * STEP_BYTES * schedule.rows)
+            if C.SCALE_WORDS:
+                rows = tile_rows(C)
+                valid = rows < gl.minimum(schedule.rows, sizes.n - work.row)
+                start = block_scales.base + (first // GROUP * block_scales.column_stride + work.row * C.SCALE_WORDS)
+                copy_scale_words(stages, n, start, rows, valid, first, sizes, full, C)
+            expect_weights(stages, full, schedule.rows, C)
             for step in gl.static_range(C.STEPS):
                 target = stages.weights.data.index(step_index(stages, n, step, C))
+                column = first + step * C.BLOCK_K
+                place = (column // GROUP * sizes.n + work.row, 0) if C.SCALE_WORDS else (work.row, column)
                 hint_next_load(schedule.weight_policy)
-                tma_load(descriptor, [work.row, first + step * C.BLOCK_K], full, target)
+                tma_load(descriptor, place, full, target)
             n += 1
 
 
@@ -64,7 +72,7 @@ def load_inputs(
 ) -> None:
     ROW_BYTES: gl.constexpr = C.BLOCK_K * stages.inputs.data.dtype.primitive_bitwidth // 8
     SCALES: gl.constexpr = C.STEPS * C.PADDED_M
-    gl.static_assert(not C.CLUSTERS or ROW_BYTES == STEP_BYTES, "a shared load must be one TMA copy")
+    gl.static_assert(not C.CLUSTERS or ROW_BYTES == _BOX_BYTES, "a shared load must be one TMA copy")
     places = gl.arange(0, SCALES, gl.BlockedLayout([4 if SCALES > 64 else 1], [32], [1], [0]))
     in_tile = places // C.BOX_M % (C.PADDED_M // C.BOX_M) * schedule.box_tokens + places % C.BOX_M
     n = gl.to_tensor(0)
@@ -101,14 +109,57 @@ def prefetch_first_weights(weight: Matrix, sizes: Sizes, schedule: Schedule, C: 
     rows = gl.minimum(gl.arange(0, C.BLOCK_N, gl.SliceLayout(1, LAYOUT)), schedule.rows - 1)
     columns = gl.arange(0, 8, gl.SliceLayout(0, LAYOUT)) * (C.PREFETCHED * C.BLOCK_K // 8)
     rows, columns = gl.minimum(work.row + rows, sizes.n - 1), gl.minimum(work.k_start + columns, sizes.k - 1)
+    if C.SCALE_WORDS:
+        columns = (columns // GROUP).to(gl.int64) * sizes.n * STEP_WORDS
     prefetch(weight.base + rows[:, None] * weight.stride + columns[None, :])
+
+
+@gluon.jit
+def expect_weights(stages: Stages, full: gl.shared_memory_descriptor, rows: gl.tensor, C: HopperConstants) -> None:
+    steps = stages.weights.data
+    expect_bytes(full, C.STEPS * steps.shape[2] * steps.dtype.primitive_bitwidth // 8 * rows)
+
+
+@gluon.jit
+def tile_rows(C: HopperConstants) -> gl.tensor:
+    """For `copy_scale_words`. A thread copies a row's words together."""
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, C.SCALE_WORDS], [32, 1], [1, 1], [1, 0])
+    return gl.arange(0, C.BLOCK_N, gl.SliceLayout(1, LAYOUT))
+
+
+@gluon.jit
+def copy_scale_words(
+    stages: Stages,
+    n: gl.tensor,
+    start: gl.tensor,
+    rows: gl.tensor,
+    valid: gl.tensor,
+    first: gl.tensor,
+    sizes: Sizes,
+    full: gl.shared_memory_descriptor,
+    C: HopperConstants,
+) -> None:
+    """Of a stage of a 4-bit weight, from the column ``first``. The ``rows`` count from ``start``."""
+    words = gl.arange(0, C.SCALE_WORDS, gl.SliceLayout(0, rows.type.layout.parent))[None, :]
+    for step in gl.static_range(C.STEPS):
+        sources = start + step * sizes.n * C.SCALE_WORDS + (rows[:, None] * C.SCALE_WORDS + words)
+        sources = gl.max_contiguous(gl.multiple_of(sources, [1, 4 * C.SCALE_WORDS]), [1, C.SCALE_WORDS])
+        target = scale_words(stages, step_index(stages, n, step, C), C)
+        async_load(target, sources, valid[:, None] & (first + step * C.BLOCK_K < sizes.k))
+    _fill_on_arrival(full)
 
 
 @gluon.jit
 def copy_scales(
     target: gl.shared_memory_descriptor, scales: gl.tensor, valid: gl.tensor, full: gl.shared_memory_descriptor
 ) -> None:
-    """The stage is not full until they have arrived. Those past the last column are 0."""
+    """Those past the last column are 0."""
     async_load(target, scales, valid)
+    _fill_on_arrival(full)
+
+
+@gluon.jit
+def _fill_on_arrival(full: gl.shared_memory_descriptor) -> None:
+    """The stage is not full until this warp's copies have arrived."""
     async_copy.mbarrier_arrive(full)
     barrier()

@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from surefoot.ops.linear.kernels.hopper.arguments import HopperConstants
+from surefoot.ops.linear.kernels.hopper.four_bit import add_decoded_products
 from surefoot.ops.linear.kernels.hopper.stages import Stages, release_stage, step_index, step_scales, wait_for_stage
 from surefoot.ops.linear.kernels.hopper.waves import WAVE, first_of_wave, mma_layout
 from surefoot.runtime.kernels.fp8 import widen
@@ -29,7 +30,9 @@ def add_stage(
 ) -> gl.tuple:
     """Waits for the pipeline's use ``n``, adds its products, and releases it."""
     wait_for_stage(chunks[0], n, C)
-    if C.FP8_WEIGHTS:
+    if C.SCALE_WORDS:
+        return add_decoded_products(accs, chunks, n, RANK, C)
+    elif C.FP8_WEIGHTS:
         return _add_scaled_products(accs, chunks, n, has_weight_scales, RANK, C)
     else:
         return _add_products(accs, chunks, n, RANK, C)

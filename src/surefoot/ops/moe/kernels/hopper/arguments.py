@@ -25,8 +25,13 @@ class HopperConstants(NamedTuple):
     RECORDS: int  # of items, in shared memory at a time
     CONSUMER_REGISTERS: int
     GATHERER_REGISTERS: int
+    DECODER: str = ""
+    GROUP: int = 0
+    SCALE_WORDS: int = 0
+    WARP_MMA: bool = False
     PDL: bool = True
     SWAP_AB: bool = True
     WAVES: int = 1
     PACED: bool = False
     CLUSTERS: bool = False
+    PINGPONG: bool = False

@@ -6,6 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from surefoot.ops.linear.kernels.arguments import Matrix
+from surefoot.ops.linear.kernels.decoders import is_fp4
 from surefoot.ops.linear.kernels.hopper.products import add_stage
 from surefoot.ops.linear.kernels.hopper.waves import WAVE, in_pieces, new_accumulators
 from surefoot.ops.moe.kernels.arguments import Activation
@@ -13,7 +14,7 @@ from surefoot.ops.moe.kernels.epilogue import GATED, gated, ungated, weight_rows
 from surefoot.ops.moe.kernels.floats import load_floats
 from surefoot.ops.moe.kernels.hopper.arguments import HopperConstants
 from surefoot.ops.moe.kernels.hopper.chunks import chunk_start
-from surefoot.ops.moe.kernels.hopper.records import Records, chunk_slots, release_record, take_record
+from surefoot.ops.moe.kernels.hopper.records import Records, chunk_slots, own_factors, release_record, take_record
 from surefoot.ops.moe.kernels.tiles import item_of, wait_for_tiles
 
 _PIECE = gl.constexpr(64)  # slots whose results are transposed at a time
@@ -50,6 +51,9 @@ def consume(
         to, stage_count = Target(results, activation, first, stop, biases), gl.cdiv(sizes.k, C.STEPS * C.BLOCK_K)
         if count > 0:
             accs = _multiply(chunks, n, stage_count, count, 1, RANK, C)
+            if is_fp4(C.DECODER):
+                factors = own_factors(records, taken).slice(RANK * WAVE, WAVE)
+                accs = [acc * factors.load(gl.SliceLayout(1, acc.type.layout))[:, None] for acc in accs]
             for index in gl.static_range(len(accs)):
                 _write_chunk(accs[index], chunk_slots(records, taken, index), count - chunk_start(C.CHUNKS, index), to)
             n += stage_count

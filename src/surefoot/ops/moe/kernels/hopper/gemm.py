@@ -14,7 +14,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from surefoot.ops.linear.kernels.arguments import Matrix, Quantized, Sizes
-from surefoot.ops.linear.kernels.hopper.stages import Stages, new_scales
+from surefoot.ops.linear.kernels.decoders import STEP_WORDS
+from surefoot.ops.linear.kernels.hopper.stages import Stages, new_scales, new_weight_scales
 from surefoot.ops.moe.kernels.arguments import Activation, Floats, Scales, Schedule, Stack, Tiles
 from surefoot.ops.moe.kernels.hopper.arguments import LOADER_REGISTERS, HopperConstants, Maps
 from surefoot.ops.moe.kernels.hopper.chunks import chunk_count, chunk_size
@@ -48,7 +49,7 @@ def gemm(
     fence_async_shared()
     arguments = (x, quantized, sizes, tiles, schedule, results, weight, scales, bias, activation, maps)
     gl.warp_specialize(
-        [(_run_role, (role, chunks, records, arguments, C)) for role in (0, 1, 2, 3, 4)[: C.CONSUMERS + 3]],
+        [(_run_role, (role, chunks, records, arguments, C)) for role in (0, 1, 2, 3, 4, 5, 6)[: C.CONSUMERS + 3]],
         _by_role(C.CONSUMERS, 4, GATHERER_WARPS, 1),
         _by_role(C.CONSUMERS, C.CONSUMER_REGISTERS, C.GATHERER_REGISTERS, _LOADER_REGISTERS),
     )
@@ -70,9 +71,9 @@ def _run_role(ROLE: gl.constexpr, chunks: gl.tuple, records: Records, arguments:
 @gluon.jit
 def _new_chunks(weight_dtype: gl.constexpr, input_dtype: gl.constexpr, C: HopperConstants) -> gl.tuple:
     """A stage is full once the weights' loader and each of the gatherer's threads have arrived."""
-    steps = new_matrices(weight_dtype, C.STAGES * C.STEPS, C.BLOCK_N, C.BLOCK_K)
+    steps = new_matrices(weight_dtype, C.STAGES * C.STEPS, C.BLOCK_N, STEP_WORDS if C.SCALE_WORDS else C.BLOCK_K)
     weights = new_pipeline(steps, C.STAGES, 1 + 32 * GATHERER_WARPS, C.CONSUMERS)
-    scales = new_scales(C.BLOCK_N, C) if C.FP8_WEIGHTS else ()
+    scales = new_weight_scales(C.BLOCK_N, C)
     return [
         _new_chunk(weights, scales, input_dtype, chunk_size(C.CHUNKS, each), C)
         for each in (0, 1, 2, 3)[: chunk_count(C.CHUNKS)]

@@ -5,17 +5,18 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
 from surefoot.ops.linear.kernels.arguments import EVICT_FIRST, Quantized
+from surefoot.ops.linear.kernels.decoders import is_fp4
 from surefoot.ops.linear.kernels.gemm import inputs_of
-from surefoot.ops.linear.kernels.hopper.loaders import STEP_BYTES, copy_scales
+from surefoot.ops.linear.kernels.hopper.loaders import copy_scale_words, copy_scales, expect_weights, tile_rows
 from surefoot.ops.linear.kernels.hopper.stages import Stages, stage_scales, step_index
 from surefoot.ops.linear.kernels.quantize import GROUP
 from surefoot.ops.moe.kernels.arguments import Schedule
-from surefoot.ops.moe.kernels.epilogue import GROUP_ROWS, HALF_ROWS, first_scales, weight_rows
+from surefoot.ops.moe.kernels.epilogue import GROUP_ROWS, HALF_ROWS, first_scales, row_factors, weight_rows
 from surefoot.ops.moe.kernels.hopper.arguments import HopperConstants
 from surefoot.ops.moe.kernels.hopper.chunks import chunk_count, chunk_start
-from surefoot.ops.moe.kernels.hopper.records import Records, chunk_slots, release_record, take_record
+from surefoot.ops.moe.kernels.hopper.records import Records, chunk_slots, own_factors, release_record, take_record
 from surefoot.ops.moe.kernels.tiles import item_of, wait_for_tiles
-from surefoot.runtime.kernels.amendments import expect_bytes, hint_next_load
+from surefoot.runtime.kernels.amendments import hint_next_load
 from surefoot.runtime.kernels.common import fast_div
 from surefoot.runtime.kernels.gluon_compat import async_load, reinterpret, tma_load
 from surefoot.runtime.kernels.pdl import pdl_sync
@@ -35,9 +36,9 @@ def load_weights(
 ) -> None:
     """A tile's rows may lie in several blocks, so each brings its own scale."""
     sizes, tiles, schedule, weight, scales = arguments
-    SHAPE: gl.constexpr = [C.STAGES * C.STEPS, 1, C.BLOCK_N // GROUP_ROWS, 2, HALF_ROWS, C.BLOCK_K]
+    SHAPE: gl.constexpr = [C.STAGES * C.STEPS, 1, C.BLOCK_N // GROUP_ROWS, 2, HALF_ROWS, stages.weights.data.shape[2]]
     boxes = reinterpret(stages.weights.data, descriptor.dtype, SHAPE, descriptor.layout)
-    places = gl.arange(0, C.STEPS * C.BLOCK_N, gl.BlockedLayout([1], [32], [1], [0]))
+    places = tile_rows(C) if C.SCALE_WORDS else gl.arange(0, C.STEPS * C.BLOCK_N, gl.BlockedLayout([1], [32], [1], [0]))
     tile_count, taken, n = wait_for_tiles(tiles, schedule, C.PDL), gl.to_tensor(0), gl.to_tensor(0)
     for item in range(gl.program_id(0), tile_count * schedule.row_tiles, gl.num_programs(0)):
         first_row = item_of(item, tile_count, schedule)[1]
@@ -45,16 +46,24 @@ def load_weights(
         expert, count = take_record(records, taken, C)
         release_record(records, taken)
         own_scales = scales.base + first_scales(scales, expert, rows)
+        if is_fp4(C.DECODER) and count > 0:
+            async_load(own_factors(records, taken), row_factors(scales, expert, rows, sizes.n))
         for first in range(0, gl.where(count > 0, sizes.k, 0), C.STEPS * C.BLOCK_K):
             full = producer_acquire(stages.weights, n)
             if C.FP8_WEIGHTS:
                 blocks, target = first // GROUP + places // C.BLOCK_N, stage_scales(stages.weight_scales, stages, n)
                 copy_scales(target, own_scales + blocks * scales.column_stride, blocks * GROUP < sizes.k, full)
-            expect_bytes(full, C.STEPS * STEP_BYTES * schedule.rows)
+            if C.SCALE_WORDS:
+                start = scales.base + (expert * scales.expert_stride + first // GROUP * scales.column_stride)
+                copy_scale_words(stages, n, start, rows, places < schedule.rows, first, sizes, full, C)
+            expect_weights(stages, full, schedule.rows, C)
             for step in gl.static_range(C.STEPS):
                 target = boxes.index(step_index(stages, n, step, C))
+                matrix, column = expert, first + step * C.BLOCK_K
+                if C.SCALE_WORDS:  # each step is a matrix of its own
+                    matrix, column = expert * gl.cdiv(sizes.k, GROUP) + column // GROUP, 0
                 hint_next_load(_WEIGHT_POLICY)
-                tma_load(descriptor, [expert, first_row // GROUP_ROWS, 0, 0, first + step * C.BLOCK_K], full, target)
+                tma_load(descriptor, [matrix, first_row // GROUP_ROWS, 0, 0, column], full, target)
             n += 1
         taken += 1
 

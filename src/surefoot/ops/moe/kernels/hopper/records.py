@@ -9,6 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
+from surefoot.ops.linear.kernels.decoders import is_fp4
 from surefoot.ops.moe.kernels.arguments import Schedule, Tiles
 from surefoot.ops.moe.kernels.hopper.arguments import HopperConstants
 from surefoot.ops.moe.kernels.hopper.chunks import chunk_count, chunk_size, chunk_start
@@ -31,6 +32,7 @@ _COPIED = gl.constexpr(gl.BlockedLayout([4], [32], [1], [0]))  # 16 bytes at a t
 class Records(NamedTuple):
     headers: Pipeline
     slots: gl.tuple  # for each chunk, [RECORDS, its size]
+    factors: gl.shared_memory_descriptor | tuple[()]  # [RECORDS, BLOCK_N] with fp4, which come with the first weights
 
 
 @gluon.jit
@@ -41,7 +43,8 @@ def new_records(C: HopperConstants) -> Records:
         gl.allocate_shared_memory(gl.int32, [C.RECORDS, chunk_size(C.CHUNKS, index)], _PLAIN)
         for index in (0, 1, 2, 3)[: chunk_count(C.CHUNKS)]
     ]
-    return Records(new_pipeline(headers, C.RECORDS, 32, C.CONSUMERS + 2), slots)
+    factors = gl.allocate_shared_memory(gl.float32, [C.RECORDS, C.BLOCK_N], _PLAIN) if is_fp4(C.DECODER) else ()
+    return Records(new_pipeline(headers, C.RECORDS, 32, C.CONSUMERS + 2), slots, factors)
 
 
 @gluon.jit
@@ -72,6 +75,11 @@ def take_record(records: Records, taken: gl.tensor, C: HopperConstants) -> tuple
 @gluon.jit
 def chunk_slots(records: Records, taken: gl.tensor, INDEX: gl.constexpr) -> gl.shared_memory_descriptor:
     return records.slots[INDEX].index(stage_of(records.headers, taken))
+
+
+@gluon.jit
+def own_factors(records: Records, taken: gl.tensor) -> gl.shared_memory_descriptor:
+    return records.factors.index(stage_of(records.headers, taken))
 
 
 @gluon.jit
