@@ -52,7 +52,7 @@ def test_linear_layers_on_the_cpu_are_timed_and_summarised_beside_the_json(suref
         result["case"]: result["timings"] for result in (read_report("bench", each) for each in out.splitlines())
     }
     assert status == 0
-    assert len(results) == 4
+    assert len(results) == 7
     assert all(timings["surefoot"]["us"] > 0 for timings in results.values())
     assert results["cpu-linear-bf16-small-3"]["pytorch"]["us"] > 0
     assert results["cpu-linear-block-small-3"]["pytorch-scaled-mm"]["problem"].startswith("cannot serve: ")

@@ -18,7 +18,8 @@ from surefoot.ops.moe.spec import ExpertsSpec
 from surefoot.ops.moe.tuning.subjects import TileSubject
 from tests.cli.reports import read_report
 from tests.cli.test_doctor import SMALL
-from tests.deploy.configs import FP8_BLOCKS, GPT_OSS_20B, MOE, QWEN3_32B, save
+from tests.deploy.configs import FP8_BLOCKS, MOE, QWEN3_32B, save
+from tests.deploy.test_projections import FP8, compressed
 from tests.moe.case import Case
 from tests.support import DEVICE, HALF
 from tests.tuning.results import store
@@ -50,7 +51,7 @@ def test_a_config_gives_one_gpu_s_experts(tmp_path, config, tp, expected):
         (MOE | {"num_experts": None}, "num_experts"),
         (MOE | {"num_experts": 2048}, "experts is 2048; it must be an integer from 1 to 1,024"),
         (MOE | {"moe_intermediate_size": 96}, "width is 24; it must be a multiple of 16"),
-        (GPT_OSS_20B | {"quantization_config": {"quant_method": "mxfp4"}}, "their format"),
+        (MOE | {"quantization_config": compressed((FP8, None))}, "their format"),
     ],
 )
 def test_what_cannot_be_served_is_left_out_with_its_reason(tmp_path, config, reason):
@@ -91,7 +92,7 @@ def test_workspace_gives_what_the_layer_takes(surefoot, tmp_path):
 def test_the_benchmark_checks_and_times_them(surefoot):
     status, out, _ = surefoot("bench", "--case", "cpu-moe*", "--repeats", 1, "--json")
     results = [json.loads(line)["timings"] for line in out.splitlines()]
-    assert (status, len(results)) == (0, 2)
+    assert (status, len(results)) == (0, 4)
     assert all(each[name]["us"] > 0 for each in results for name in ("surefoot", "surefoot-two-calls", "pytorch"))
 
 

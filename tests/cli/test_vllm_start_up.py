@@ -8,15 +8,17 @@ from surefoot.deploy import doctor
 from surefoot.deploy.model import read_model
 from surefoot.deploy.vllm_start_up import start_up_of
 from tests.cli.reports import read_report
-from tests.deploy.configs import FP8_BLOCKS, FP8_CACHE_FILE, GEMMA3_4B, GPT_OSS_20B, MOE, PLAIN, QWEN3_32B, save
+from tests.deploy.configs import FP8_BLOCKS, FP8_CACHE_FILE, GEMMA3_4B, MOE, PLAIN, QWEN3_32B, save
+from tests.deploy.test_four_bit import GPT_OSS
 
 NVFP4 = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}
+MXFP4_EXPERTS = {"quantization_config": {"quant_method": "mxfp4"}}
 FIRST_CONFIG, NO_DOWNLOAD = "VLLM_TRITON_FORCE_FIRST_CONFIG=1", "FLASHINFER_NO_DOWNLOAD=1"
 NO_TUNER = "--no-enable-flashinfer-autotune"
 
 
 def compressed(kind, bits):
-    groups = {"all": {"weights": {"type": kind, "num_bits": bits}}}
+    groups = {"all": {"weights": {"type": kind, "num_bits": bits, "group_size": 32}}}
     return {"quantization_config": {"quant_method": "compressed-tensors", "config_groups": groups}}
 
 
@@ -43,20 +45,17 @@ def start_up(surefoot, monkeypatch):
         (QWEN3_32B, "--tp 4", "All-reduce", "VLLM_ALLREDUCE_USE_FLASHINFER=0", "--tensor-parallel-size 4"),
         (QWEN3_32B, "--tp 4 --batch-invariant", "", "VLLM_BATCH_INVARIANT=1", "--tensor-parallel-size 4"),
         (GEMMA3_4B, "", "Inductor", "", "--language-model-only -cc.mode=0"),
-        (QWEN3_32B | NVFP4, "", "Linear", NO_DOWNLOAD, f"--linear-backend marlin {NO_TUNER}"),
-        (QWEN3_32B | compressed("float", 4), "", "Linear", NO_DOWNLOAD, f"--linear-backend marlin {NO_TUNER}"),
+        (QWEN3_32B | NVFP4, "", "", "", ""),
+        (QWEN3_32B | compressed("float", 4), "", "", "", ""),
+        (QWEN3_32B | compressed("float", 4) | {"intermediate_size": 1040}, "", "Linear", NO_DOWNLOAD, NO_TUNER),
         (QWEN3_32B | compressed("int", 8), "", "Linear", NO_DOWNLOAD, NO_TUNER),
         (MOE, "", "", "", ""),
         (MOE | {"quantization_config": FP8_BLOCKS}, "", "", "", ""),
         (PLAIN | {"num_experts": 8}, "", "Inductor", "", "-cc.mode=0"),
-        (MOE | compressed("int", 4), "", "MoE Linear", NO_DOWNLOAD, NO_TUNER),
-        (
-            GPT_OSS_20B | {"quantization_config": {"quant_method": "mxfp4"}},
-            "",
-            "Inductor MoE",
-            NO_DOWNLOAD,
-            f"-cc.mode=0 --moe-backend marlin {NO_TUNER}",
-        ),
+        (MOE | compressed("int", 4), "", "", "", ""),
+        (MOE | compressed("int", 8), "", "MoE Linear", NO_DOWNLOAD, NO_TUNER),
+        (GPT_OSS | MXFP4_EXPERTS, "", "", "", ""),
+        (MOE | NVFP4 | {"moe_intermediate_size": 40}, "", "MoE", NO_DOWNLOAD, f"--moe-backend marlin {NO_TUNER}"),
         ({"model_type": "nemotron_h"}, "", "Mamba", "", ""),
         (
             {"model_type": "qwen3_5_text"},
@@ -85,6 +84,33 @@ def test_fp8_experts_that_are_cut_inside_a_block_get_only_a_backend_that_can_ser
         "command"
     ]
     assert command.partition("--moe-backend ")[2].partition(" ")[0] == backend
+
+
+@pytest.mark.parametrize(
+    ("quant", "target", "options", "names", "marlins"),
+    [
+        (NVFP4, "b200", [], "MoE Linear", 2),
+        (NVFP4, "a100", [], "MoE Linear", 2),
+        (NVFP4, "a100", ["--batch-invariant"], "", 0),
+        (MXFP4_EXPERTS, "b200", ["--batch-invariant"], "MoE", 0),
+        (compressed("int", 4), "b200", [], "MoE Linear", 0),
+        (compressed("int", 4), "b200", ["--batch-invariant"], "", 0),
+    ],
+)
+def test_the_gpu_decides_whose_4_bit_layers_are(start_up, tmp_path, quant, target, options, names, marlins):
+    found = start_up(save(tmp_path, MOE | quant), *options, target=target)
+    assert [each["name"].split()[0] for each in found["sources"]] == ["Triton", *names.split()]
+    assert found["command"].count("-backend marlin") == marlins
+
+
+@pytest.mark.parametrize(("target", "names"), [("a100", "MoE"), ("b200", "MoE Linear")])
+def test_a_named_backend_takes_4_bit_layers_but_not_from_fp4_tensor_cores(
+    start_up, tmp_path, monkeypatch, target, names
+):
+    monkeypatch.setenv("SUREFOOT_LINEAR", "triton")
+    found = start_up(save(tmp_path, MOE | NVFP4), target=target)
+    assert [each["name"].split()[0] for each in found["sources"]] == ["Triton", *names.split()]
+    assert found["command"].startswith("SUREFOOT_LINEAR=triton ")
 
 
 def test_a_cache_type_that_vllm_finds_by_itself_gets_no_flag(start_up, tmp_path):

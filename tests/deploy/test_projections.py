@@ -17,7 +17,7 @@ from tests.deploy.test_model import LAYERS, NEEDED
 from tests.support import JUNK
 
 FP8 = {"type": "float", "num_bits": 8}
-INT4 = {"type": "int", "num_bits": 4, "strategy": "group"}
+INT3 = {"type": "int", "num_bits": 3, "strategy": "group"}
 
 
 def shapes(model):
@@ -73,6 +73,7 @@ def test_their_weights_are_those_of_the_model_that_transformers_builds(tmp_path,
         (compressed((FP8 | {"strategy": "tensor"}, None)), None, (False, False)),
         (compressed((FP8 | {"strategy": "block", "block_structure": [128, 128]}, FP8)), None, (True, True)),
         ({"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, None, (True, True)),
+        ({"quant_method": "modelopt", "quant_algo": "W8A16_FP8"}, None, (False, False)),
         ({"producer": {"name": "modelopt"}, "quant_algo": "FP8"}, None, (False, True)),
         (None, FP8_CACHE_FILE, (False, True)),
         (None, {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}, None),
@@ -89,13 +90,13 @@ def test_the_projections_have_the_checkpoint_s_format_and_the_lm_head_the_model_
 @pytest.mark.parametrize(
     ("fields", "count", "reason"),
     [
-        ({"quantization_config": {"quant_method": "awq"}}, 1, "LM head (quantization_config.quant_method is 'awq')"),
-        ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, 1, "quant_algo is 'NVFP4'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, 1, "LM head (quantization_config.quant_method is 'hqq')"),
+        ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "MXFP8"}}, 1, "quant_algo is 'MXFP8'"),
         ({"quantization_config": FP8_BLOCKS | {"weight_block_size": [1, 32]}}, 1, "weight_block_size is [1, 32]"),
-        ({"quantization_config": compressed((INT4, None))}, 1, "weights.num_bits is 4"),
+        ({"quantization_config": compressed((INT3, None))}, 1, "weights.num_bits is 3"),
         ({"quantization_config": compressed((FP8 | {"type": "int"}, FP8))}, 1, "weights.type is 'int'"),
         ({"quantization_config": compressed((FP8 | {"strategy": "group"}, FP8))}, 1, "strategy is 'group'"),
-        ({"quantization_config": compressed((FP8, FP8), (FP8, None))}, 1, "several formats"),
+        ({"quantization_config": compressed((FP8, FP8), (INT3, None))}, 5, "some layers (quantization_config.config"),
         ({"model_type": "qwen3_moe"}, 3, "the routers and any shared experts (their shapes are not known)"),
         ({"intermediate_size": [1, 2]}, 3, "the MLPs (intermediate_size is [1, 2])"),
         ({"intermediate_size": 1001}, 3, "1001, which 2 GPUs cannot share"),
@@ -117,9 +118,10 @@ def test_each_server_s_dtype_is_provided_for(tmp_path):
 
 def test_no_description_of_the_weights_stops_a_model_from_being_served(tmp_path):
     plain = attention_of(read_model(save(tmp_path, QWEN3_32B)))
-    keys = st.sampled_from(["quant_algo", "weight_block_size", "config_groups", "weights", "strategy", *FP8])
+    more = "bits", "group_size", "dynamic", "quantized_layers", "targets", "ignore", "quantization"
+    keys = st.sampled_from(["quant_algo", "weight_block_size", "config_groups", "weights", "strategy", *FP8, *more])
     values = st.recursive(JUNK, lambda inner: st.dictionaries(keys, inner, max_size=2), max_leaves=3)
-    methods = st.sampled_from(["fp8", "compressed-tensors", "modelopt", None])
+    methods = st.sampled_from(["fp8", "compressed-tensors", "modelopt", "awq", "gptq", None])
 
     @settings(max_examples=40)
     @given(methods, st.dictionaries(keys, values, max_size=2), JUNK)

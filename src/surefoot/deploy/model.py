@@ -24,6 +24,7 @@ from surefoot.deploy.projections import with_linear_layers
 from surefoot.deploy.quantization import QuantFile
 from surefoot.deploy.refusals import has_image_masks, refuse_unserved
 from surefoot.deploy.servers import Server, as_run_by, vllm_dtype
+from surefoot.deploy.weight_format import formats_of
 from surefoot.errors import InputError
 from surefoot.ops.model import AttentionLayer, Model
 
@@ -66,10 +67,10 @@ def read_model(
         else:
             model, auto_dtype = replace(model, dtype=dtype, dtype_source="--dtype"), dtype
         model = _with_cache_type(model, whole, quant_file, kv_dtype)
-        sizes = _with_defaults(text.config, text.family)
-        model = with_linear_layers(model, text.family, sizes, whole, quant_file, tp)
-        model = replace(model, architecture=architecture_of(text.family, text.config, whole, quant_file))
-        model = with_experts(model, sizes, whole, quant_file, tp)
+        sizes, formats = _with_defaults(text.config, text.family), formats_of(whole, quant_file)
+        model = with_linear_layers(model, text.family, sizes, formats, tp)
+        model = replace(model, architecture=architecture_of(text.family, text.config, whole, formats))
+        model = with_experts(model, sizes, formats, tp)
         model = as_run_by(servers, model, auto_dtype, _stated_softcap(text.config))
         layers_of(model)  # an operator may refuse the options
     except CannotTellError as error:

@@ -6,13 +6,14 @@ A model is served without them, so what a config does not settle is left out wit
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 
 from surefoot.deploy.errors import CannotTellError
 from surefoot.deploy.families import Family, Mlp
 from surefoot.deploy.fields import Fields
 from surefoot.deploy.layouts import layer_count
-from surefoot.deploy.quantization import QuantFile
-from surefoot.deploy.weight_format import weight_format
+from surefoot.deploy.module_names import Part
+from surefoot.deploy.weight_format import Formats, reason_of
 from surefoot.errors import InputError
 from surefoot.ops.model import LinearLayer, Model
 from surefoot.runtime.variant import ceil_div, round_up
@@ -24,29 +25,29 @@ _VOCAB_MULTIPLE = 64  # vLLM pads the LM head to it
 Shapes = Iterator[tuple[int, int, int]]
 
 
-def with_linear_layers(
-    model: Model, family: Family, text: Fields, whole: Fields, quant_file: QuantFile, tp: int
-) -> Model:
-    """``text`` is the text model's part of the config ``whole``, with the family's defaults."""
-    layers: Counter[LinearLayer] = Counter()
+def with_linear_layers(model: Model, family: Family, text: Fields, formats: Formats, tp: int) -> Model:
+    """``text`` is the text model's config, with the family's defaults. A shape counts in each of its part's formats."""
+    try:
+        head = ceil_div(round_up(model.vocab, _VOCAB_MULTIPLE), tp), _hidden_size(text), 1
+    except InputError as error:
+        return replace(model, unread_linear=(with_reason("all layers", error),))
     unread = ["the layers that do not attend"] * bool(family.other_layers)
-    mlps = "the routers and any shared experts" if family.mlp is Mlp.EXPERTS else "the MLPs"
-    parts = {"the attention projections": _attention(model, family, text), mlps: _mlps(family, text, tp)}
+    parts = [(list(_attention(model, family, text)), formats.served(Part.ATTENTION))]
     try:
-        fp8 = weight_format(whole, quant_file)
+        parts.append((list(_mlps(family, text, tp)), formats.served(Part.MLPS)))
     except InputError as error:
-        unread = [with_reason("all but the LM head", error)]
-    else:
-        for name, shapes in parts.items():
-            try:
-                for n, k, count in shapes:
-                    layers[LinearLayer(n, k, fp8)] += count
-            except InputError as error:
-                unread.append(with_reason(name, error))
-    try:
-        layers[LinearLayer(ceil_div(round_up(model.vocab, _VOCAB_MULTIPLE), tp), _hidden_size(text))] += 1
-    except InputError as error:
-        layers, unread = Counter(), [with_reason("all layers", error)]
+        mlps = "the routers and any shared experts" if family.mlp is Mlp.EXPERTS else "the MLPs"
+        unread.append(with_reason(mlps, error))
+        # The attention's shapes then bring the kernels of the MLPs' formats.
+        parts.append((parts[0][0], [each for each in formats.served(Part.MLPS) if each and each not in parts[0][1]]))
+    parts.append(([head], list(dict.fromkeys([*formats.served(Part.HEAD), None]))))
+    if reason := formats.why_unserved(Part.ATTENTION, Part.MLPS, Part.HEAD):
+        is_a_mix = formats.served(Part.ATTENTION, Part.MLPS)
+        unread = [*unread, f"some layers ({reason})"] if is_a_mix else [f"all but the LM head ({reason})"]
+    layers: Counter[LinearLayer] = Counter()
+    for shapes, own_formats in parts:
+        for format, (n, k, count) in product(own_formats, shapes):
+            layers[LinearLayer(n, k, format)] += count
     return replace(model, linear=dict(layers), unread_linear=tuple(unread))
 
 
@@ -79,5 +80,4 @@ def _hidden_size(text: Fields) -> int:
 
 
 def with_reason(part: str, error: InputError) -> str:
-    """Without the advice to correct the config, which serving does not need."""
-    return f"{part} ({str(error).partition('; it must')[0].rstrip('.')})"
+    return f"{part} ({reason_of(error)})"

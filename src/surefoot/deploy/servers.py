@@ -7,10 +7,12 @@ from enum import StrEnum
 import torch
 
 from surefoot import checks
+from surefoot.devices import Gpu
 from surefoot.ops.limits import Limits
-from surefoot.ops.model import Model
+from surefoot.ops.model import Model, Weights
 
 VLLM_PAGE_SIZE = 16  # whatever its --block-size: it cuts larger blocks up
+_HOPPER, _FIRST_WITH_FP4 = 9, 10
 # vLLM never picks float16 for these, by the config's outermost model_type.
 _OVERFLOW_IN_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
 # Of the families, vLLM's code for these surely applies a softcap. For the others that depends on its release.
@@ -20,7 +22,7 @@ _SOFTCAPPED = ("gemma2",)
 UNCOMPILED_FAMILIES = frozenset(
     (
         *("gemma", "gemma2", "gemma3_text", "llama", "mistral", "phi3", "qwen2", "qwen3"),
-        *("glm4_moe", "mixtral", "nemotron_h", "qwen3_moe"),
+        *("glm4_moe", "gpt_oss", "mixtral", "nemotron_h", "qwen3_moe"),
     )
 )
 
@@ -33,6 +35,16 @@ class Server(StrEnum):
 def is_covered(model_type: str, dtype: torch.dtype) -> bool:
     """Whether such a model can do without torch.compile. In float32 its linear layers stay vLLM's."""
     return model_type in UNCOMPILED_FAMILIES and dtype != torch.float32
+
+
+def why_four_bits_stay(weights: Weights, model: Model, gpu: Gpu | None, is_backend_named: bool) -> str | None:
+    """Why the plugin leaves 4-bit layers of a format that it knows to vLLM. With no GPU to go by, it is an H100."""
+    major = gpu.capability // 10 if gpu and gpu.capability else _HOPPER
+    if weights is Weights.FLOAT4 and major >= _FIRST_WITH_FP4:
+        return "This GPU has tensor cores for FP4"
+    if major == _HOPPER or model.batch_invariant or is_backend_named:
+        return None
+    return "Surefoot's 4-bit kernels are not tuned for this GPU"
 
 
 def vllm_dtype(model_type: str, stated: torch.dtype) -> torch.dtype:

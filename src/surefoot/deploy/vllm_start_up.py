@@ -5,15 +5,17 @@ It follows vLLM 0.36 on NVIDIA's GPUs.
 
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
 
-from surefoot import checks
+from surefoot import checks, settings
 from surefoot.deploy.config_file import FILE_NAME, local_path
-from surefoot.deploy.servers import is_covered
+from surefoot.deploy.servers import is_covered, why_four_bits_stay
 from surefoot.devices import Gpu
+from surefoot.errors import SettingsError
 from surefoot.ops.model import Model, Weights
 
 # vLLM's code for these is never compiled by default, and calls FlashInfer's norms and fused all-reduce itself.
@@ -27,6 +29,8 @@ _CACHE_NAMES = {
 _FIRST_CONFIG, _NO_DOWNLOAD = "VLLM_TRITON_FORCE_FIRST_CONFIG=1", "FLASHINFER_NO_DOWNLOAD=1"
 _NO_AUTOTUNER = "--no-enable-flashinfer-autotune"
 _FP8_CAPABILITY = 89
+_FOUR_BIT = Weights.FLOAT4, Weights.INT4
+_NOT_SERVED = "Surefoot does not serve their format"
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,12 @@ def start_up_of(name: str, model: Model, tp: int, gpu: Gpu | None) -> StartUp:
     """``name`` is the MODEL that ``model`` was read from."""
     sources = tuple(_sources(model, tp, gpu))
     environment = ["VLLM_BATCH_INVARIANT=1"] * model.batch_invariant
+    for kinds, setting in (
+        (model.architecture.linear, settings.LINEAR),
+        (model.architecture.experts, settings.EXPERTS),
+    ):
+        if kinds.intersection(_FOUR_BIT) and (backend := _named_backend(setting)):
+            environment.append(f"{setting.name}={backend}")
     environment += dict.fromkeys(each for source in sources for each in source.environment)
     flags = [*_options(model, tp), *model.vllm_flags, *dict.fromkeys(each for one in sources for each in one.flags)]
     words = *environment, "vllm serve", shlex.quote(_as_vllm_takes(name)), "--attention-backend SUREFOOT", *flags
@@ -96,8 +106,8 @@ def _sources(model: Model, tp: int, gpu: Gpu | None) -> Iterator[Source]:
             "It compiles and autotunes the model. Without it, only steps of decodes run in CUDA graphs.",
             flags=("-cc.mode=0",),
         )
-    if parts.experts and not _has_our_experts(model):
-        yield _experts(parts.experts, model.batch_invariant, gpu)
+    if left := _experts_left(model, gpu):
+        yield _experts(left, model, gpu)
     if parts.has_mamba:
         yield Source("Mamba layers", "Triton compiles their kernels. The plugin turns off its autotuner for them.")
     if parts.has_gdn:
@@ -107,8 +117,8 @@ def _sources(model: Model, tp: int, gpu: Gpu | None) -> Iterator[Source]:
             (_FIRST_CONFIG,),
             ("--gdn-prefill-backend triton",),
         )
-    if parts.linear in (Weights.FLOAT4, Weights.OTHER):
-        yield _linear_layers(parts.linear)
+    if left := _linear_layers_left(model, gpu):
+        yield _linear_layers(left, model, gpu)
     if tp > 1 and not model.batch_invariant:  # under which vLLM does not use it
         explanation = "FlashInfer compiles it. vLLM's own and NCCL's are prebuilt."
         yield Source("All-reduce", explanation, ("VLLM_ALLREDUCE_USE_FLASHINFER=0",))
@@ -117,33 +127,63 @@ def _sources(model: Model, tp: int, gpu: Gpu | None) -> Iterator[Source]:
         yield Source("Qwen3.5", f"{explanation} No switch stops that.", (_NO_DOWNLOAD,), (_NO_AUTOTUNER,))
 
 
-def _has_our_experts(model: Model) -> bool:
-    """Where a config leaves out a size, 16-bit experts almost surely are. fp8 ones may be cut inside a block."""
-    return bool(model.experts) or model.architecture.experts is Weights.DENSE
+def _named_backend(setting: settings.Setting[str]) -> str | None:
+    """`doctor` reports a wrong name by itself."""
+    with suppress(SettingsError):
+        return None if setting.get() == "auto" else setting.get()
+    return None
 
 
-def _experts(weights: Weights, batch_invariant: bool, gpu: Gpu | None) -> Source:
+def _left_in_any_shape(
+    kinds: frozenset[Weights], setting: settings.Setting[str], model: Model, gpu: Gpu | None
+) -> dict[Weights, str]:
+    """The kinds of layer that stay vLLM's, each with the reason."""
+    is_named = bool(_named_backend(setting))
+    reasons = {kind: why_four_bits_stay(kind, model, gpu, is_named) for kind in _FOUR_BIT}
+    return {kind: why for kind, why in (reasons | {Weights.OTHER: _NOT_SERVED}).items() if why and kind in kinds}
+
+
+def _experts_left(model: Model, gpu: Gpu | None) -> dict[Weights, str]:
+    """Where a config leaves out a size, 16-bit experts almost surely are ours. Others may be cut inside a group."""
+    kinds, ours = model.architecture.experts, {Weights.DENSE, *(Weights.of(each.format) for each in model.experts)}
+    left_out = {kind: "Surefoot leaves them out" for kind in Weights if kind in kinds - ours}
+    return left_out | _left_in_any_shape(kinds, settings.EXPERTS, model, gpu)
+
+
+def _linear_layers_left(model: Model, gpu: Gpu | None) -> dict[Weights, str]:
+    cut = {Weights.of(each.format): "Some rows end inside a group" for each in model.linear if each.cuts_a_group}
+    return cut | _left_in_any_shape(model.architecture.linear, settings.LINEAR, model, gpu)
+
+
+def _experts(left: Mapping[Weights, str], model: Model, gpu: Gpu | None) -> Source:
     """vLLM stops if the backend that is named cannot serve, so one is named only where it surely can."""
     lacks_fp8 = gpu is not None and 0 < gpu.capability < _FP8_CAPABILITY
-    if weights is Weights.FP8 and not lacks_fp8:
+    kinds = model.architecture.experts | {Weights.of(each.format) for each in model.experts}
+    if kinds - {Weights.DENSE} == {Weights.FP8} and not lacks_fp8:
         flags, remains = ["--moe-backend triton"], "Triton's experts are only compiled"
-    elif weights is not Weights.OTHER and not batch_invariant:
+    elif len(kinds) == 1 and not kinds & {Weights.INT4, Weights.OTHER} and not model.batch_invariant:
         flags, remains = ["--moe-backend marlin"], "Marlin's experts are prebuilt"
     else:
         flags, remains = [], "With the switches they are only compiled"
     explanation = (
-        "vLLM may give them to FlashInfer, which compiles, autotunes and downloads, or to DeepGEMM or Humming, which "
-        f"compile. {remains}. The router's kernels may be compiled too."
+        f"{_reasons(left)}. vLLM may give them to FlashInfer, which compiles, autotunes and downloads, or to DeepGEMM "
+        f"or Humming, which compile. {remains}. The router's kernels may be compiled too."
     )
     return Source("MoE layers", explanation, (_NO_DOWNLOAD,), (*flags, _NO_AUTOTUNER))
 
 
-def _linear_layers(weights: Weights) -> Source:
-    if weights is Weights.FLOAT4:
+def _linear_layers(left: Mapping[Weights, str], model: Model, gpu: Gpu | None) -> Source:
+    """A backend that is named gets every 4-bit layer, so none is named where Surefoot takes some."""
+    kinds = model.architecture.linear - {Weights.DENSE}
+    if kinds == {Weights.FLOAT4} and _left_in_any_shape(kinds, settings.LINEAR, model, gpu):
         flags = ["--linear-backend marlin"]
         remains = "to FlashInfer, which compiles and autotunes, or to Humming, which compiles. Marlin is prebuilt"
     else:
         flags = []
         remains = "to CUTLASS, Machete or Marlin, which are prebuilt, or to Humming or FlashInfer, which compile"
-    explanation = f"Surefoot does not serve their format. vLLM may give them {remains}."
+    explanation = f"{_reasons(left)}. vLLM may give them {remains}."
     return Source("Linear layers", explanation, (_NO_DOWNLOAD,), (*flags, _NO_AUTOTUNER))
+
+
+def _reasons(left: Mapping[Weights, str]) -> str:
+    return ". ".join(dict.fromkeys(left.values()))
