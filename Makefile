@@ -72,11 +72,16 @@ endef
 # vLLM wants an older Transformers, so it cannot go in .venv.
 .venv-vllm/installed: VLLM := 0.36.0
 .venv-vllm/installed: FORMATS := --requirement tests/vllm/formats.txt
+# Only their packing code runs. They go beside the environment, since one ships a package named tests.
+.venv-vllm/installed: PACKERS = $(INSTALL) --no-deps --upgrade --target $(@D)/packers autoawq==0.2.9 && \
+	$(INSTALL) --no-deps --upgrade --target $(@D)/packers auto-gptq==0.7.1 \
+		--only-binary :all: --python-version 3.11 --platform manylinux2014_x86_64
 $(VLLM_OLDEST)/installed: VLLM := 0.35.0
 .venv-vllm/installed $(VLLM_OLDEST)/installed: .venv/installed tests/vllm/requirements.txt tests/vllm/formats.txt
 	$(overlay)
 	$(INSTALL) --requirement tests/vllm/requirements.txt $(FORMATS)
 	$(INSTALL) --no-deps vllm==$(VLLM) xgrammar==0.2.9 compressed-tensors==0.20.1
+	$(PACKERS)
 	touch $@
 
 $(LM_EVAL)/installed: .venv/installed

@@ -1,4 +1,4 @@
-"""A real model, and fp8 checkpoints of it that each format's own tool writes."""
+"""A real model, and quantised checkpoints of it that each format's own tool writes."""
 
 import importlib.metadata
 
@@ -9,6 +9,7 @@ import transformers
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEEDS_FP8 = pytest.mark.skipif(importlib.metadata.version("vllm") < "0.36", reason="fp8 is tested on vLLM 0.36")
+NEEDS_4_BITS = pytest.mark.skipif(importlib.metadata.version("vllm") < "0.36", reason="before 0.36 vLLM keeps them")
 _HIDDEN, _HEADS, _KV_HEADS = 768, 12, 4
 
 
@@ -93,11 +94,45 @@ def compressed_tensors(scheme, rounds_inputs=True):
     return write
 
 
+def compressed_tensors_4_bit(model, folder, preset):
+    """Returns the model, as the library unpacks it again. 64 is the longest group that divides SmolLM2's rows."""
+    from compressed_tensors import ModelCompressor, quantization
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    config = quantization.QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"])
+    arguments = config.config_groups[preset].weights
+    arguments.group_size = min(arguments.group_size, 64)
+    quantization.apply_quantization_config(model, config)
+    for layer in (module for name, module in model.named_modules() if name.endswith("_proj")):
+        weight, overall = layer.weight.detach(), getattr(layer, "weight_global_scale", None)
+        if overall is not None:
+            overall.data.copy_(generate_gparam(*weight.aminmax()))
+        scales, zeros = calculate_qparams(
+            *weight.unflatten(1, (-1, arguments.group_size)).aminmax(dim=2), arguments, overall
+        )
+        layer.weight_scale.data.copy_(scales)
+        if not arguments.symmetric:
+            layer.weight_zero_point.data.copy_(zeros)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+    compressor.decompress_model(model)
+    return model
+
+
 def modelopt(source, folder, calibration):
     from modelopt.torch import export, quantization
 
     model = quantization.quantize(_load(source), quantization.FP8_DEFAULT_CFG, lambda model: model(calibration))
     export.export_hf_checkpoint(model, export_dir=folder)
+
+
+def modelopt_nvfp4(source, folder, calibration):
+    """Only the weights, since it rounds inputs only on a GPU."""
+    from modelopt.torch import export, quantization
+
+    export.export_hf_checkpoint(quantization.quantize(_load(source), quantization.W4A16_NVFP4_CFG), export_dir=folder)
 
 
 def _load(source):

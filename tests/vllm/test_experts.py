@@ -22,7 +22,7 @@ def with_experts(folder, family, **overrides):
     return miniature(folder, family, **WITH_EXPERTS[family] | overrides)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "glm4_moe"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "glm4_moe", "gpt_oss"])
 def test_a_family_that_is_not_compiled_is_ours(tmp_path, family):
     log = assert_like_transformers(with_experts(tmp_path, family), tmp_path, KERNELS if family == "mixtral" else None)
     assert SERVED in log
@@ -41,16 +41,13 @@ def test_nemotron_has_no_gate_and_nothing_is_autotuned(tmp_path):
     log = assert_like_transformers(model, tmp_path, env)
     assert SERVED in log
     assert "Autotuning kernel" not in log
+    assert "'s RoPE" not in log
     assert ("turns off Triton's autotuner" in log) == engine.HAS_GPU
 
 
 def test_deepseek_routes_by_groups_beside_shared_experts(tmp_path):
     model = with_experts(tmp_path, "deepseek_v3", head_dim=16, topk_method="noaux_tc", scoring_func="sigmoid")
     assert SERVED in assert_like_transformers(model, tmp_path, {"VLLM_MLA_DISABLE": "1"}, enforce_eager=True)
-
-
-def test_gpt_oss_has_biases_and_alternating_rows(tmp_path):
-    assert SERVED in assert_like_transformers(with_experts(tmp_path, "gpt_oss"), tmp_path, enforce_eager=True)
 
 
 @TWO_RANKS

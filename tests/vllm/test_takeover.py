@@ -22,7 +22,7 @@ from tests.vllm.test_generation import PROMPTS, largest_error
 KERNELS = {} if engine.HAS_GPU else {"SUREFOOT_LINEAR": "triton", "SUREFOOT_ELEMENTWISE": "triton"}
 #: On a GPU, with the flag's own defaults.
 WHOLE = {"attention_backend": "SUREFOOT"} | ({"dtype": "float16", "compilation_config": {}} if engine.HAS_GPU else {})
-TOLERANCE = 0.02 if engine.HAS_GPU else 1e-4
+TOLERANCES = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.16}
 REQUESTS = [(prompt, {"temperature": 0, "max_tokens": 4, "logprobs": 3}) for prompt in PROMPTS]
 FUSED_ROPE = "RoPE with the heads' norms and the cache write (2)"
 BLOCKS_OF_128 = {"hidden_size": 512, "intermediate_size": 768, "head_dim": 128, "initializer_range": 0.03}
@@ -49,8 +49,7 @@ def in_fp8(source, folder, form="compressed-tensors blocks"):
 
 def assert_like_transformers(model, folder, env=None, **arguments):
     (results,), log = engine.run(folder, [REQUESTS], env, **WHOLE | arguments)
-    bits_fewer = 3 * (arguments.get("dtype") == "bfloat16")
-    assert largest_error(model, PROMPTS, results) < TOLERANCE * 2**bits_fewer
+    assert largest_error(model, PROMPTS, results) < TOLERANCES[(engine.ARGUMENTS | WHOLE | arguments)["dtype"]]
     return log
 
 

@@ -82,9 +82,21 @@ class Attention(Block):
 
 
 class NativeAttention(Attention):
+    def __init__(self, module: Any) -> None:
+        rope = module.rotary_emb
+        super().__init__(module, interleaved=not rope.is_neox_style)
+        rope.cos_sin_cache = rope.cos_sin_cache.to(module.attn.dtype)  # as Transformers rounds gpt-oss's angles
+
     def __call__(self, positions: Tensor, hidden_states: Tensor | Rounded, **ignored: Any) -> Tensor:
         cos, sin = self.module.rotary_emb.cos_sin_cache.chunk(2, 1)
         return self._attend(hidden_states, cos, sin, positions)
+
+
+class StatesFirstAttention(NativeAttention):
+    """gpt-oss's arguments come in the other order."""
+
+    def __call__(self, hidden_states: Tensor | Rounded, positions: Tensor) -> Tensor:  # type: ignore[override]
+        return super().__call__(positions, hidden_states)
 
 
 class TransformersAttention(Attention):

@@ -31,7 +31,9 @@ def take_over(layer: Any, block: Any, vllm_config: Any) -> str | None:
     """Of a ``RoutedExperts``, in the model's own ``block``. Returns why it cannot."""
     if type(block).__module__.startswith(_BOUND_TO_KERNELS):
         return "the model's code depends on vLLM's own kernels"
-    if reason := why_offloaded(vllm_config) or _why_not_its_format(layer) or _why_not_its_setting(layer.moe_config):
+    config = layer.moe_config
+    reason = why_offloaded(vllm_config) or _why_not_its_format(layer)
+    if reason := reason or why_not_its_setting(config, config.intermediate_size_per_partition):
         return reason
     method = layer.quant_method
     method.experts_cls = SurefootExperts
@@ -59,8 +61,9 @@ def _why_not_its_format(layer: Any) -> str | None:
     return None
 
 
-def _why_not_its_setting(config: Any) -> str | None:
-    hidden, width, activation = config.hidden_dim, config.intermediate_size_per_partition, config.activation.value
+def why_not_its_setting(config: Any, width: int) -> str | None:
+    hidden, activation = config.hidden_dim, config.activation.value
+    is_padded = config.intermediate_size_per_partition != config.intermediate_size_per_partition_unpadded
     is_tuned = (config.swiglu_alpha, config.swiglu_beta) != (None, None) and activation != "swigluoai"
     reasons = {
         f"--moe-backend is {config.moe_backend}": config.moe_backend != "auto",
@@ -69,7 +72,7 @@ def _why_not_its_setting(config: Any) -> str | None:
         "this all-to-all backend has a layout of its own": config.use_batched_activation_format
         or config.use_moonep_kernels,
         f"its sizes, {hidden} and {width}, are not both multiples of {K_MULTIPLE}": (hidden | width) % K_MULTIPLE,
-        "vLLM has padded it for a kernel of its own": width != config.intermediate_size_per_partition_unpadded,
+        "vLLM has padded it for a kernel of its own": is_padded,
         f"it chooses {config.experts_per_token} of {config.num_experts} experts": (
             config.num_experts > MAX_EXPERTS or config.experts_per_token > MAX_TOP_K
         ),
@@ -115,19 +118,19 @@ class SurefootExperts(modular_kernel.FusedMoEExpertsModular):
 
     def bound(self, w_in: Tensor, w_out: Tensor, expert_map: Tensor | None, top_k: int, dtype: torch.dtype) -> Experts:
         """Built at the first call, and again if a tensor has moved."""
-        tensors = w_in, w_out, expert_map, self.w1_scale, self.w2_scale, self.w1_bias, self.w2_bias
+        bias_in, bias_out = self._biases()
+        tensors = w_in, w_out, expert_map, bias_in, bias_out, *self._scales()
         identity = top_k, dtype, *[None if each is None else each.data_ptr() for each in tensors]
         if self._known is None or self._known[0] != identity:
             activation = self.moe_config.activation.value
             experts = Experts(
-                self._weight(w_in, self.w1_scale),
-                self._weight(w_out, self.w2_scale),
+                *self._weights(w_in, w_out),
                 top_k=top_k,
                 activation=_ACTIVATIONS[activation],
                 limit=self.moe_config.swiglu_limit if activation == "silu" else None,  # as vLLM's kernels do
                 interleaved=activation == "swigluoai",
-                bias_in=self.w1_bias,
-                bias_out=self.w2_bias,
+                bias_in=bias_in,
+                bias_out=bias_out,
                 expert_map=expert_map,
                 dtype=dtype,
                 max_tokens=None,
@@ -138,6 +141,18 @@ class SurefootExperts(modular_kernel.FusedMoEExpertsModular):
             )
             self._known = identity, experts
         return self._known[1]
+
+    def stacks(self, layer: Any) -> tuple[Tensor, Tensor]:
+        return layer.w13_weight, layer.w2_weight
+
+    def _scales(self) -> tuple[Tensor | None, ...]:
+        return self.w1_scale, self.w2_scale
+
+    def _biases(self) -> tuple[Tensor | None, ...]:
+        return self.w1_bias, self.w2_bias
+
+    def _weights(self, w_in: Tensor, w_out: Tensor) -> tuple[Weight, ...]:
+        return self._weight(w_in, self.w1_scale), self._weight(w_out, self.w2_scale)
 
     def _weight(self, values: Tensor, scales: Tensor | None) -> Weight:
         return Weight.dense(values) if scales is None else Weight.fp8(values, scales, self.block_shape)

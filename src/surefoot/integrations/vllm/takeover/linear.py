@@ -4,6 +4,7 @@ A dense layer's method gets our `apply`. Every fp8 format (vLLM's own, compresse
 tensors and then hands them to a kernel object, so there we replace only that object, and it repacks nothing.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -55,16 +56,7 @@ class Product:
 def take_over(layer: Any, vllm_config: Any) -> str | None:
     """Returns why it cannot."""
     method = layer.quant_method
-    k = (
-        layer.embedding_dim
-        if hasattr(layer, "embedding_dim")
-        else getattr(layer, "input_size_per_partition", layer.input_size)
-    )
-    if k % K_MULTIPLE:
-        return f"its rows have {k} elements, which is no multiple of {K_MULTIPLE}"
-    if layer.params_dtype == torch.float32 and vllm_config.device_config.device.type != "cpu":
-        return "cuBLAS is faster in float32"
-    if reason := why_offloaded(vllm_config):
+    if reason := why_not(layer, vllm_config):
         return reason
     if type(method) in (UnquantizedLinearMethod, UnquantizedEmbeddingMethod):
         product = Product(Format())
@@ -83,6 +75,22 @@ def take_over(layer: Any, vllm_config: Any) -> str | None:
         return f"it has no kernel for this layer's {type(getattr(layer, 'scheme', None) or method).__name__}"
     layer.surefoot = product
     return None
+
+
+def columns_of(layer: Any) -> int:
+    """On this rank."""
+    names = "embedding_dim", "input_size_per_partition", "input_size"
+    return int(next(getattr(layer, name) for name in names if hasattr(layer, name)))
+
+
+def why_not(layer: Any, vllm_config: Any) -> str | None:
+    """In any format."""
+    if (k := columns_of(layer)) % K_MULTIPLE:
+        return f"its rows have {k} elements, which is no multiple of {K_MULTIPLE}"
+    dtype = getattr(layer, "params_dtype", torch.get_default_dtype())  # an LM head that is being built has none yet
+    if dtype == torch.float32 and vllm_config.device_config.device.type != "cpu":
+        return "cuBLAS is faster in float32"
+    return why_offloaded(vllm_config)
 
 
 def why_offloaded(vllm_config: Any) -> str | None:
@@ -120,14 +128,14 @@ def _fp8_product(layer: Any) -> tuple[Any, str, Product] | None:
     weights, inputs = (getattr(config, f"{side}_quant_key", None) for side in ("weight", "activation"))
     if weights is None or weights.dtype != E4M3 or current_platform.fp8_dtype() != E4M3:
         return None
-    group = tuple(weights.scale.group_shape)
-    scales = [tensor for label, tensor in layer.named_parameters() if "scale" in label]
-    is_plain = not getattr(layer, "is_bmm", False) and getattr(layer, "input_scale_ub", None) is None
-    if not is_plain or (group != BLOCK and -1 not in group) or any(each.dtype != torch.float32 for each in scales):
-        return None
     # A kernel's config names a rounding of the inputs even where there is none. Each format says that in its own way.
     asked = getattr(getattr(holder, "spec", None), "activation", getattr(holder, "activation_quant_key", inputs))
     is_weight_only = name == "linear_kernel" or asked is None
+    group, used = tuple(weights.scale.group_shape), "weight_scale" if is_weight_only else "scale"
+    scales = [tensor for label, tensor in layer.named_parameters() if used in label]
+    is_plain = not getattr(layer, "is_bmm", False) and getattr(layer, "input_scale_ub", None) is None
+    if not is_plain or (group != BLOCK and -1 not in group) or any(each.dtype != torch.float32 for each in scales):
+        return None
     return holder, name, Product(Format(True, group == BLOCK, not is_weight_only), config)
 
 
@@ -145,11 +153,11 @@ def _multiply(
     has_blocks: bool,
     rounds: bool,
 ) -> Tensor:
-    linear = _bound(weight, scales, input_scale, bias, has_blocks, rounds, x.dtype)
+    return of_rows(_bound(weight, scales, input_scale, bias, has_blocks, rounds, x.dtype), x)
+
+
+def of_rows(linear: Linear, x: Tensor) -> Tensor:
     return linear(x) if x.ndim == 2 else linear(x.reshape(-1, x.shape[-1])).unflatten(0, x.shape[:-1])
-
-
-_linears = WeakTensorKeyDictionary()
 
 
 def _bound(
@@ -161,20 +169,36 @@ def _bound(
     rounds: bool,
     dtype: torch.dtype,
 ) -> Linear:
+    def ours() -> Weight:
+        if scales is None:
+            return Weight.dense(weight)
+        # Without blocks, vLLM keeps a view of [k, n].
+        return Weight.fp8(weight, scales, BLOCK) if has_blocks else Weight.fp8(weight.detach().T, scales.flatten())
+
+    return bound((weight, scales), ours, bias, dtype, rounds, input_scale)
+
+
+_linears = WeakTensorKeyDictionary()
+
+
+def bound(
+    tensors: Sequence[Tensor | None],
+    weight: Callable[[], Weight],
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    rounds: bool = False,
+    input_scale: Tensor | None = None,
+) -> Linear:
     """Built at the first call, and again if a tensor has moved. vLLM makes that call before it measures free memory.
 
     It has no workspace of its own, since vLLM runs some layers side by side on other streams.
     """
-    identity = dtype, *[None if each is None else each.data_ptr() for each in (weight, scales, input_scale, bias)]
-    known: tuple[object, Linear] | None = _linears.get(weight)
+    identity = dtype, *[None if each is None else each.data_ptr() for each in (*tensors, input_scale, bias)]
+    known: tuple[object, Linear] | None = _linears.get(tensors[0])
     if known is not None and known[0] == identity:
         return known[1]
-    if scales is None:
-        ours = Weight.dense(weight)
-    else:  # without blocks, vLLM keeps a view of [k, n]
-        ours = Weight.fp8(weight, scales, BLOCK) if has_blocks else Weight.fp8(weight.detach().T, scales.flatten())
     linear = Linear(
-        ours,
+        weight(),
         bias=bias,
         dtype=dtype,
         max_tokens=None,
@@ -182,5 +206,5 @@ def _bound(
         input_scale=input_scale,
         batch_invariant=envs.VLLM_BATCH_INVARIANT,
     )
-    _linears[weight] = identity, linear
+    _linears[tensors[0]] = identity, linear
     return linear

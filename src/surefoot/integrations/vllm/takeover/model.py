@@ -12,8 +12,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.model_executor.models.utils import PPMissingLayer
 
 from surefoot.integrations.vllm.layer import SurefootImpl
-from surefoot.integrations.vllm.takeover import blocks, experts, linear, recognition, routing, small
-from surefoot.integrations.vllm.takeover.report import Report
+from surefoot.integrations.vllm.takeover import blocks, experts, linear, mamba, recognition, routing, small
+from surefoot.integrations.vllm.takeover.report import Report, Verdict
 
 
 def take_over(model: nn.Module, vllm_config: Any) -> Report:
@@ -34,6 +34,8 @@ def take_over(model: nn.Module, vllm_config: Any) -> Report:
                     name, f"it has no kernel for this {type(module).__name__}", may_use_flashinfer=not is_mamba
                 )
                 report.has_mamba |= is_mamba
+                if is_mamba and not is_compiled:
+                    mamba.shorten_norm(module.norm)
         elif hasattr(module, "routed_experts") and hasattr(module, "router"):
             _take_experts(name, module, model.get_submodule(name.rpartition(".")[0]), vllm_config, report)
         elif isinstance(module, CustomOp) and (kind := small.kind_of(module)):
@@ -45,26 +47,32 @@ def take_over(model: nn.Module, vllm_config: Any) -> Report:
 
 def _take_linear(name: str, layer: Any, vllm_config: Any, report: Report) -> None:
     """An embedding is multiplied only where it is the LM head too."""
-    reason = linear.take_over(layer, vllm_config)
+    verdict = getattr(layer, "surefoot_verdict", None)
+    reason = verdict.reason if verdict else linear.take_over(layer, vllm_config)
     if not isinstance(layer, (LinearBase, ParallelLMHead)):
         return
     passed_over = routing.keep_prebuilt(layer)
     if reason or passed_over:
         report.leave(name, reason or str(passed_over), may_use_flashinfer=not passed_over)
     else:
-        report.served[f"{'fp8 ' * linear.is_fp8(layer)}linear layers"] += 1
+        report.served[f"{_format(verdict, linear.is_fp8(layer))}linear layers"] += 1
 
 
 def _take_experts(name: str, runner: Any, block: Any, vllm_config: Any, report: Report) -> None:
-    if reason := experts.take_over(runner.routed_experts, block, vllm_config):
+    verdict = getattr(layer := runner.routed_experts, "surefoot_verdict", None)
+    if reason := verdict.reason if verdict else experts.take_over(layer, block, vllm_config):
         report.leave(name, reason, may_use_flashinfer=True)
         return
-    report.served[f"{'fp8 ' * experts.is_fp8(runner.routed_experts)}layers of experts"] += 1
+    report.served[f"{_format(verdict, experts.is_fp8(layer))}layers of experts"] += 1
     if reason := routing.take_over(runner):
         report.leave(f"{name}'s routing", reason)
     else:
         report.served["routers"] += 1
         routing.shorten_gate(runner, block)
+
+
+def _format(verdict: Verdict | None, is_fp8: bool) -> str:
+    return f"{verdict.format} " if verdict else "fp8 " * is_fp8
 
 
 def _take_small(name: str, module: Any, kind: str, is_compiled: bool, report: Report) -> None:
@@ -81,7 +89,7 @@ def _fuse(model: nn.Module, report: Report, hands_over: bool) -> None:
             if block := recognition.attention_block(module):
                 module.forward = block
                 report.fused["RoPE with the heads' norms and the cache write"] += 1
-            else:
+            elif recognition.takes_positions(module):
                 report.leave(f"{name}'s RoPE", "its steps are not those that the fused kernel takes")
         elif activation := recognition.activation_of_gated_mlp(module):
             module.forward = mlp = blocks.GatedMlp(module, activation, hands_over)

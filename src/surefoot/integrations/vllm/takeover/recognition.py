@@ -25,6 +25,10 @@ def has_attention(module: Any) -> bool:
     return isinstance(getattr(getattr(module, "attn", None), "impl", None), SurefootImpl)
 
 
+def takes_positions(module: Any) -> bool:
+    return any(name.startswith("position") for name in _parameters(module.forward))
+
+
 def attention_block(module: Any) -> blocks.Attention | None:
     attn, norms = module.attn, [getattr(module, name, None) for name in ("q_norm", "k_norm")]
     is_plain = type(attn).forward is Attention.forward and attn.kv_sharing_target_layer_name is None
@@ -34,8 +38,8 @@ def attention_block(module: Any) -> blocks.Attention | None:
     stand_ins = _linears(module, "qkv_proj", "o_proj") | {attn: probe.mixing("attn", attn.num_heads * attn.head_size)}
     stand_ins |= {each: probe.norm(f"norm {place}", each) for place, each in enumerate(norms) if each is not None}
     names = _parameters(module.forward)
-    if names == ["positions", "hidden_states"] and _is_native_attention(module, stand_ins):
-        return blocks.NativeAttention(module, interleaved=not module.rotary_emb.is_neox_style)
+    if sorted(names) == ["hidden_states", "positions"] and _is_native_attention(module, stand_ins):
+        return (blocks.NativeAttention if names[0] == "positions" else blocks.StatesFirstAttention)(module)
     if names[:2] == ["hidden_states", "position_embeddings"] and _is_transformers_attention(module, stand_ins):
         return blocks.TransformersAttention(module)
     return None
@@ -44,7 +48,8 @@ def attention_block(module: Any) -> blocks.Attention | None:
 def _is_native_attention(module: Any, stand_ins: dict[Any, Any]) -> bool:
     rope: Any = getattr(module, "rotary_emb", None)
     is_plain = small.computes_as(rope, RotaryEmbedding) and type(rope).forward is RotaryEmbedding.forward
-    if not is_plain or (rope.head_size, rope.cos_sin_cache.dtype) != (module.attn.head_size, module.attn.dtype):
+    types = module.attn.dtype, torch.float32
+    if not is_plain or rope.head_size != module.attn.head_size or rope.cos_sin_cache.dtype not in types:
         return False
     x, positions = noise("x", TOKENS, _WIDTH), torch.tensor(_POSITIONS, device="cpu")
 
@@ -55,7 +60,8 @@ def _is_native_attention(module: Any, stand_ins: dict[Any, Any]) -> bool:
     def formula() -> Tensor:
         return _attention(module, x, lambda q, k: rotate(positions, q, k))
 
-    return probe.agree(module, stand_ins | {rope: rotate}, lambda: module.forward(positions, x), formula)
+    arguments = {"positions": positions, "hidden_states": x}
+    return probe.agree(module, stand_ins | {rope: rotate}, lambda: module.forward(**arguments), formula)
 
 
 def _is_transformers_attention(module: Any, stand_ins: dict[Any, Any]) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from typing import NamedTuple
 
 from vllm.logger import init_logger
 
@@ -9,6 +10,13 @@ from surefoot.errors import printable
 
 _logger = init_logger("vllm.surefoot")
 _NAMES_SHOWN = 4
+
+
+class Verdict(NamedTuple):
+    """On a 4-bit layer, which is decided while it is built."""
+
+    format: str
+    reason: str | None  # for leaving it
 
 
 class Report:

@@ -14,6 +14,7 @@ from surefoot.ops.moe.exports import few_logits, route
 
 _ROUTERS = "FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter", "CPURouter"
 _LOCAL_DISPATCH = "MoEPrepareAndFinalizeNoDPEPModular"
+_GPT_OSS = "vllm.model_executor.models.gpt_oss"  # whose block calls the gate itself, for the runner alone
 #: A gate's kernels that the CuTe DSL or Triton would compile.
 _COMPILED_PRODUCTS = "allow_ll_bf16_gemm", "allow_ll_fp32w_gemm", "allow_bf16x3_router_gemm"
 
@@ -58,7 +59,7 @@ class Routing:
         if topk_ids is not None:
             return self._forward(x, topk_weights, topk_ids, *others, **options)
         layer, ours = self._layer, self._layer.quant_method.moe_kernel.fused_experts
-        experts = ours.bound(layer.w13_weight, layer.w2_weight, layer.expert_map, self._router.top_k, x.dtype)
+        experts = ours.bound(*ours.stacks(layer), layer.expert_map, self._router.top_k, x.dtype)
         return experts.from_logits(x, topk_weights, **self._options(topk_weights))
 
 
@@ -90,16 +91,17 @@ def keep_prebuilt(gate: Any) -> str | None:
 
 def shorten_gate(runner: Any, block: Any) -> None:
     """With a few tokens its logits are ours, and float32. So they must be already, or go only to the runner."""
-    gate: Any = runner.gate or getattr(block, "gate", None)
-    if type(gate) is not GateLinear or gate.bias is not None or envs.VLLM_BATCH_INVARIANT:
+    own = block.router if type(block).__module__ == _GPT_OSS else runner.gate
+    gate: Any = own or getattr(block, "gate", None)
+    if type(gate) is not GateLinear or gate.skip_bias_add or envs.VLLM_BATCH_INVARIANT:
         return
     forward = gate.forward
 
     def forward_or_few(x: Tensor) -> Any:
-        logits = None if torch.compiler.is_compiling() or x.ndim != 2 else few_logits(x, gate.weight)
+        logits = None if torch.compiler.is_compiling() or x.ndim != 2 else few_logits(x, gate.weight, gate.bias)
         return forward(x) if logits is None else (logits, None) if gate.return_bias else logits
 
-    if gate.out_dtype == torch.float32 or (gate is runner.gate and runner.moe_config.dp_size == 1):
+    if gate.out_dtype == torch.float32 or (gate is own and runner.moe_config.dp_size == 1):
         gate.forward = forward_or_few
 
 

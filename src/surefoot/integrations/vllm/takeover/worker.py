@@ -4,8 +4,10 @@ import functools
 import inspect
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import vllm
 from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
@@ -50,9 +52,11 @@ def _take_over_new_models() -> None:
 
     @functools.wraps(create)
     def create_and_take_over(*arguments: Any, **options: Any) -> Any:
-        built, config = create(*arguments, **options), inspect.signature(create).bind(*arguments, **options)
-        if wants_whole(config.arguments["vllm_config"]):
-            report = model.take_over(built, config.arguments["vllm_config"])
+        named = inspect.signature(create).bind(*arguments, **options).arguments
+        with _choosing_4_bit_layers(config := named["vllm_config"], named["model_config"]):
+            built = create(*arguments, **options)
+        if wants_whole(config):
+            report = model.take_over(built, config)
             report.log(type(built).__name__)
             _Engine.has_kernels_to_tune |= report.may_use_flashinfer
             if report.has_mamba and _FIRST_CONFIG not in os.environ:
@@ -68,6 +72,15 @@ def _take_over_new_models() -> None:
         return built
 
     BaseModelLoader.create_model = create_and_take_over
+
+
+def _choosing_4_bit_layers(vllm_config: Any, model_config: Any) -> AbstractContextManager[None]:
+    """Before 0.36 vLLM builds them in another way, and keeps them."""
+    if not wants_whole(vllm_config) or vllm.__version_tuple__[:2] == (0, 35):
+        return nullcontext()
+    from surefoot.integrations.vllm.takeover.packed import choice
+
+    return choice.choosing(vllm_config, model_config)
 
 
 def _leave_unserved_attention() -> None:
