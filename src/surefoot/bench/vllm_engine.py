@@ -16,40 +16,6 @@ from surefoot.errors import SurefootError
 Workload = Sequence[tuple[int, int, int]]  # a count of requests, and the prompt's and the output's tokens in each
 
 SAMPLING = {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
-_DEVIATION, _CODES_DEVIATION, _INPUT_SCALE = 0.02, 50, 0.02
-
-
-class WorkerExtension:
-    """vLLM mixes this into its worker."""
-
-    model_runner: Any
-
-    def randomise_weights(self) -> None:
-        """vLLM's dummy weights make all logits nearly equal, and all tokens choose the same experts."""
-        torch.manual_seed(0)
-        for name, parameter in self.model_runner.get_model().named_parameters():
-            weight = parameter.data
-            if "weight_scale" in name or "input_scale" in name:
-                weight.fill_(_INPUT_SCALE if "input_scale" in name else _DEVIATION / _CODES_DEVIATION)
-            elif weight.dtype == torch.float8_e4m3fn:
-                weight.copy_(torch.empty_like(weight, dtype=torch.bfloat16).normal_(0, _CODES_DEVIATION))
-            elif weight.ndim > 1:
-                weight.normal_(0, 1 if "embed" in name else _DEVIATION)
-            elif "norm" in name:
-                weight.normal_(1, _DEVIATION)
-
-    def watch_gpu(self) -> None:
-        self._profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
-        self._profile.start()
-
-    def gpu_seconds(self) -> float:
-        """For how long some kernel has run since `watch_gpu`. Kernels overlap, so their times do not add up."""
-        self._profile.stop()
-        spans = (event.time_range for event in self._profile.events() if event.device_time_total)
-        busy = end = 0.0
-        for start, stop in sorted((span.start, span.end) for span in spans):
-            busy, end = busy + max(0, stop - max(start, end)), max(end, stop)
-        return busy / 1e6
 
 
 class Engine:
@@ -94,9 +60,8 @@ def _serve(pipe: Connection, arguments: dict[str, Any], environment: Mapping[str
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM logs to stdout, which is for the results
     import vllm
 
-    extension = f"{__name__}.WorkerExtension"
+    extension = "surefoot.bench.vllm_worker.WorkerExtension"
     engine = vllm.LLM(load_format="dummy", skip_tokenizer_init=True, worker_extension_cls=extension, **arguments)
-    engine.collective_rpc("randomise_weights")
     vocab = engine.llm_engine.model_config.get_vocab_size()
     while True:
         try:

@@ -25,7 +25,33 @@ _30B_A3B = {
     "num_experts_per_tok": 8,
     "moe_intermediate_size": 768,
     "norm_topk_prob": True,
-    "quantization_config": _BLOCK_FP8 | {"ignored_layers": [f"model.layers.{each}.mlp.gate" for each in range(48)]},
+}
+_FP8_BUT_GATES = _BLOCK_FP8 | {"ignored_layers": [f"model.layers.{each}.mlp.gate" for each in range(48)]}
+_NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, "ignore": ["lm_head", "*.mlp.gate"]}
+_64_HEADS = {"dtype": "bfloat16", "num_attention_heads": 64, "num_key_value_heads": 8}
+_LLAMA_70B = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": 128_256,
+    "max_position_embeddings": 131_072,
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "head_dim": 128,
+}
+_GPT_OSS_20B = {
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "vocab_size": 201_088,
+    "max_position_embeddings": 131_072,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_hidden_layers": 24,
+    "head_dim": 64,
+    "sliding_window": 128,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "quantization_config": {"quant_method": "mxfp4"},
 }
 _NEMOTRON_3_NANO = {
     "architectures": ["NemotronHForCausalLM"],
@@ -58,10 +84,21 @@ _NEMOTRON_3_NANO = {
 MODELS: dict[str, dict[str, Any]] = {
     "qwen3-8b": _QWEN3 | _8B,
     "qwen3-32b-fp8": _QWEN3 | _32B | {"quantization_config": _BLOCK_FP8},
-    "qwen3-30b-a3b-fp8": _QWEN3 | _30B_A3B,
+    "qwen3-30b-a3b-fp8": _QWEN3 | _30B_A3B | {"quantization_config": _FP8_BUT_GATES},
     "nemotron-3-nano-fp8": _NEMOTRON_3_NANO,
+    "llama-70b-nvfp4": _64_HEADS | _LLAMA_70B | {"quantization_config": _NVFP4},
+    "qwen3-30b-a3b-nvfp4": _QWEN3 | _30B_A3B | {"quantization_config": _NVFP4},
+    "gpt-oss-20b": _64_HEADS | _GPT_OSS_20B,
 }
+#: Two engines of these do not fit in 80 GB.
+LARGE = frozenset(("llama-70b-nvfp4",))
 #: What else vLLM is given. Most of Nemotron's cache is its Mamba layers' state.
 ARGUMENTS: dict[str, dict[str, Any]] = {
     "nemotron-3-nano-fp8": {"kv_cache_dtype": "fp8", "kv_cache_memory_bytes": 4608 << 20},
 }
+
+
+def with_layers(config: dict[str, Any], layers: int) -> dict[str, Any]:
+    """Only the first ones."""
+    kinds = {name: value[:layers] for name, value in config.items() if name == "hybrid_override_pattern"}
+    return config | kinds | {"num_hidden_layers": min(layers, config["num_hidden_layers"])}

@@ -1,13 +1,15 @@
 """A decode step, a prefill and the start under vLLM, beside its defaults: ``python -m surefoot.bench.whole_model``.
 
-The engines share the GPU. They start together, each with empty caches of its own, and then take turns. Give
-Surefoot a bundle, or its start includes compiling its kernels.
+The engines share the GPU. They start together, each with empty caches of its own, and then take turns. Where they
+would not fit, each runs alone. Give Surefoot a bundle, or its start includes compiling its kernels.
 """
 
 import json
 import re
 import statistics
+import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
@@ -17,12 +19,12 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from surefoot.bench.vllm_engine import Engine
-from surefoot.bench.vllm_models import ARGUMENTS, MODELS
+from surefoot.bench.vllm_models import ARGUMENTS, LARGE, MODELS, with_layers
 
 _PAGE, _CACHE_ITEMSIZE = 16, 2
 _CACHES = (
     *("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"),
-    *("DG_JIT_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE", "SUREFOOT_CACHE_DIR"),
+    *("DG_JIT_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE", "HUMMING_CACHE_DIR", "SUREFOOT_CACHE_DIR"),
 )
 _INIT_ENGINE = re.compile(r"init engine .*? took ([\d.]+) s")
 
@@ -45,9 +47,9 @@ class Sizes(NamedTuple):
 
 
 def arguments_for(config: Mapping[str, Any], sizes: Sizes) -> dict[str, Any]:
-    """With no more cache than the runs need, so that several engines fit."""
+    """With little more cache than the runs need, so that several engines fit."""
     longest, most = sizes.prefill + _PAGE, max(sizes.requests)
-    tokens = max(longest, most * (sizes.prompt + sizes.long + _PAGE)) + _PAGE
+    tokens = max(longest, most * (sizes.prompt + sizes.long + _PAGE)) * 5 // 4  # vLLM's blocks may be larger
     token_bytes = 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"] * _CACHE_ITEMSIZE
     return {
         "max_model_len": longest,
@@ -100,30 +102,48 @@ def main(
     ] = Path(),
     engine: Annotated[list[str] | None, typer.Option(help=f"Of {', '.join(ENGINES)}. Default: the first two.")] = None,
     repeats: Annotated[int, typer.Option(min=1, max=100)] = 3,
+    layers: Annotated[int | None, typer.Option(min=1, help="Only the first ones, for a short trial.")] = None,
+    together: Annotated[
+        bool | None, typer.Option("--together/--in-turn", help="Default: in turn if two engines would not fit.")
+    ] = None,
 ) -> None:
     """Prints a line of JSON for each measure, with each engine's milliseconds and its speed-up over vLLM's defaults."""
-    names, sizes = list(dict.fromkeys(engine or list(ENGINES)[:2])), Sizes()
+    names = list(dict.fromkeys(engine or list(ENGINES)[:2]))
     if model not in MODELS or set(names) - set(ENGINES):
         raise typer.BadParameter(f"the models are {', '.join(MODELS)}, and the engines {', '.join(ENGINES)}.")
+    config = with_layers(MODELS[model], layers) if layers else MODELS[model]
+    if together is None:
+        together = model not in LARGE or len(names) * config["num_hidden_layers"] <= MODELS[model]["num_hidden_layers"]
+    results: defaultdict[str, dict[str, float]] = defaultdict(dict)
+    for group in [names] if together else [[name] for name in names]:
+        for label, times in _run(model, config, {name: logs / f"{model}-{name}.log" for name in group}, repeats):
+            results[label] |= times
+            _print(model, label, results[label], is_final=names[-1] in group)
+
+
+def _run(
+    model: str, config: Mapping[str, Any], logs: Mapping[str, Path], repeats: int
+) -> Iterator[tuple[str, dict[str, float]]]:
+    """Each measure of the engines that have a log, which share the GPU."""
+    sizes = Sizes()
     with ExitStack() as stack:
         folder, engines = Path(stack.enter_context(tempfile.TemporaryDirectory())), {}
-        (folder / "config.json").write_text(json.dumps(MODELS[model]), encoding="utf-8")
-        log_of = {name: logs / f"{model}-{name}.log" for name in names}
-        for name in names:
+        (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
+        for name, log in logs.items():
             backend, environment = ENGINES[name]
             environment = environment | {cache: str(folder / name / cache) for cache in _CACHES}
-            arguments = arguments_for(MODELS[model], sizes) | ARGUMENTS.get(model, {})
-            started = Engine(folder, backend, arguments, environment, log_of[name])
-            engines[name] = stack.enter_context(closing(started))
-        for label, times in race(engines, sizes, repeats):
-            _print(model, label, times)
-        _print(model, "GPU's time in a step of 1", {name: gpu_step_ms(each, sizes) for name, each in engines.items()})
-        _print(model, "init engine", {name: init_engine_ms(log) for name, log in log_of.items()})
+            arguments = arguments_for(config, sizes) | ARGUMENTS.get(model, {})
+            engines[name] = stack.enter_context(closing(Engine(folder, backend, arguments, environment, log)))
+        yield from race(engines, sizes, repeats)
+        yield "GPU's time in a step of 1", {name: gpu_step_ms(each, sizes) for name, each in engines.items()}
+        yield "init engine", {name: init_engine_ms(log) for name, log in logs.items()}
 
 
-def _print(model: str, measure: str, times: Mapping[str, float]) -> None:
+def _print(model: str, measure: str, times: Mapping[str, float], is_final: bool) -> None:
+    """What still lacks an engine goes to stderr, so that a failure does not lose it."""
     speed_ups = {name: times[DEFAULT] / ms for name, ms in times.items() if DEFAULT in times and name != DEFAULT}
-    print(json.dumps({"model": model, "measure": measure, "ms": times, "speed_up": speed_ups}), flush=True)
+    line = json.dumps({"model": model, "measure": measure, "ms": times, "speed_up": speed_ups})
+    print(line, file=sys.stdout if is_final else sys.stderr, flush=True)
 
 
 if __name__ == "__main__":

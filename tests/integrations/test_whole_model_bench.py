@@ -1,0 +1,36 @@
+"""Which engines of `bench.whole_model` share the GPU, with stand-ins for them."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from surefoot.bench import whole_model
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "most", "layers"),
+    [
+        ("gpt-oss-20b", {}, 2, 24),
+        ("gpt-oss-20b", {"together": False}, 1, 24),
+        ("llama-70b-nvfp4", {}, 1, 80),
+        ("llama-70b-nvfp4", {"layers": 4}, 2, 4),
+    ],
+)
+def test_engines_run_in_turn_where_they_would_not_fit(monkeypatch, tmp_path, capsys, model, options, most, layers):
+    alive, counts = set(), []
+
+    def start(folder, backend, arguments, environment, log):
+        assert json.loads((folder / "config.json").read_text())["num_hidden_layers"] == layers
+        alive.add(backend)
+        counts.append(len(alive))
+        pace = 1 if backend else 3
+        log.write_text(f"init engine (profile) took {pace} s")
+        return SimpleNamespace(
+            seconds=lambda work, on_gpu=False: pace * work[0][2], close=lambda: alive.remove(backend)
+        )
+
+    monkeypatch.setattr(whole_model, "Engine", start)
+    whole_model.main(model, logs=tmp_path, **options)
+    assert max(counts) == most
+    assert [json.loads(line)["speed_up"] for line in capsys.readouterr().out.splitlines()] == [{"surefoot": 3}] * 6
