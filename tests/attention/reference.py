@@ -5,7 +5,9 @@ import math
 import torch
 
 
-def attention(q, k, v, *, scale=None, causal=True, window=None, softcap=None, sinks=None, alibi_slopes=None):
+def attention(
+    q, k, v, *, scale=None, causal=True, window=None, softcap=None, sinks=None, alibi_slopes=None, key_stops=None
+):
     """One request: q is [queries, q_heads, dim]; k and v are [keys, kv_heads, dim]. Returns (out, lse)."""
     (queries, heads, dim), keys = q.shape, len(k)
     k, v = (x.double().repeat_interleave(heads // x.shape[1], dim=1) for x in (k, v))
@@ -16,7 +18,10 @@ def attention(q, k, v, *, scale=None, causal=True, window=None, softcap=None, si
     if alibi_slopes is not None:
         scores = scores - alibi_slopes.double()[:, None] * distance.abs()
     if causal:
-        scores = scores.masked_fill((distance < 0) | (distance >= (window or math.inf)), -math.inf)
+        ahead = distance < 0
+        if key_stops is not None:
+            ahead &= torch.arange(keys, device=q.device) >= key_stops[:, None, None]
+        scores = scores.masked_fill(ahead | (distance >= (window or math.inf)), -math.inf)
     sink = scores.new_full((heads,), -math.inf) if sinks is None else sinks.double()
     scores = torch.cat([scores, sink.expand(queries, heads)[..., None]], dim=-1)
     weights = scores.softmax(-1).nan_to_num(0)[..., :-1]

@@ -10,6 +10,7 @@ import torch
 import surefoot as sf
 from surefoot.devices import GPUS
 from surefoot.ops.attention.backends import BACKENDS
+from surefoot.ops.attention.spec import head_sizes
 from tests.attention import reference
 from tests.support import DEVICE, HALF, ints
 
@@ -22,7 +23,10 @@ def least_size(spec, device, **limits):
 
 
 class Scenario:
-    """``requests`` are (queries, keys) pairs. Every slot and table entry that is not in use holds ``junk`` or -1."""
+    """``requests`` are (queries, keys) pairs. Every slot and table entry that is not in use holds ``junk`` or -1.
+
+    With ``latent``, V is the first ``v_dim`` columns of K.
+    """
 
     def __init__(
         self,
@@ -30,18 +34,21 @@ class Scenario:
         *,
         heads=(4, 2),
         dim=64,
+        v_dim=None,
+        latent=False,
         page_size=16,
         dtype=HALF,
         kv_dtype=None,
         scales=(None, None),
         kv_starts=None,
+        key_stops=None,
         padding=0,
         junk=math.nan,
         batch_invariant=False,
         **options,
     ):
         self.requests, self.options, self.page_size = requests, options, page_size
-        self.batch_invariant = batch_invariant
+        self.batch_invariant, self.latent = batch_invariant, latent
         edges = [0, *accumulate(queries for queries, _ in requests)]
         self.q = torch.randn(edges[-1] + padding, heads[0], dim, device=DEVICE).to(dtype)
         starts = kv_starts or [0] * len(requests)
@@ -62,15 +69,21 @@ class Scenario:
         joined = torch.cat([torch.empty(0, dtype=torch.int64), *slots])
         used = joined[joined >= 0].to(DEVICE)
 
-        def pool():
+        def pool(dim):
             values = torch.full(((sum(counts) + 1) * page_size, heads[1], dim), junk, device=DEVICE)
             values[used] = torch.randn(len(used), heads[1], dim, device=DEVICE)
             return values.to(kv_dtype or dtype).view(-1, page_size, heads[1], dim)
 
         self.slots, self.edges = joined.to(DEVICE).split([keys for _, keys in requests]), edges
-        self.cache = sf.KVCache(pool(), pool(), k_scale=scales[0], v_scale=scales[1])
+        k = pool(dim)
+        self.cache = sf.KVCache(
+            k, k[..., :v_dim] if latent else pool(v_dim or dim), k_scale=scales[0], v_scale=scales[1]
+        )
         lengths = ints([keys for _, keys in requests])
-        self.batch = sf.Batch(ints(edges), lengths, table.to(DEVICE), kv_starts=kv_starts and ints(kv_starts))
+        key_stops = None if key_stops is None else ints([*key_stops, *[0] * padding])
+        self.batch = sf.Batch(
+            ints(edges), lengths, table.to(DEVICE), kv_starts=kv_starts and ints(kv_starts), key_stops=key_stops
+        )
 
     def keys_and_values(self, request):
         slots, cache = self.slots[request], self.cache
@@ -80,11 +93,12 @@ class Scenario:
         ]
 
     def expected(self):
-        out = torch.zeros_like(self.q, dtype=torch.float64)
+        out = self.q.new_zeros(*self.q.shape[:2], self.cache.v.shape[3], dtype=torch.float64)
         lse = out.new_full(out.shape[:2], -math.inf)
         for request in range(len(self.requests)):
             rows = slice(self.edges[request], self.edges[request + 1])
-            out[rows], lse[rows] = reference.attention(self.q[rows], *self.keys_and_values(request), **self.options)
+            options = self.options | ({} if self.batch.key_stops is None else {"key_stops": self.batch.key_stops[rows]})
+            out[rows], lse[rows] = reference.attention(self.q[rows], *self.keys_and_values(request), **options)
         return out, lse
 
     def skip_unless_covered(self, backend):
@@ -111,7 +125,7 @@ class Scenario:
         return sf.AttentionSpec(
             q_heads=self.q.shape[1],
             kv_heads=self.cache.k.shape[2],
-            head_dim=self.q.shape[2],
+            **head_sizes(self.q.shape[2], self.cache.v.shape[3]),
             page_size=self.page_size,
             dtype=self.q.dtype,
             kv_dtype=self.cache.k.dtype,

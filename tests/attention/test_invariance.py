@@ -23,6 +23,7 @@ KINDS = {
     "fp8": {"heads": (8, 2), "dim": 128, "kv_dtype": E4M3},
     "narrow fp8, dense": {"heads": (8, 1), "dim": 64, "kv_dtype": E5M2, "page_size": None},
     "wide fp8": {"heads": (2, 1), "dim": 256, "kv_dtype": E4M3},
+    "MLA": {"heads": (4, 1), "dim": 576, "v_dim": 512, "latent": True},
     "float32, odd sizes": {"heads": (3, 1), "dim": 72, "dtype": torch.float32, "page_size": 7},
 }
 SMALL = {"heads": (2, 1), "dim": 64}

@@ -13,7 +13,7 @@ from surefoot.devices import GPUS
 from surefoot.ops.attention.backends.hopper_tiles import choose_hopper_tilings
 from surefoot.ops.attention.backends.hopper_variants import hopper_variants
 from surefoot.ops.attention.backends.tiles import Tilings, choose_tilings, shared_bytes
-from surefoot.ops.attention.backends.variants import attention_variants, merge_variant
+from surefoot.ops.attention.backends.variants import append_variants, attention_variants, merge_variant
 from tests.runtime.targets import SLOW_TARGETS, TARGETS, compiled_shared_bytes
 
 USUAL = sf.AttentionSpec(q_heads=32, kv_heads=8, head_dim=128)
@@ -24,6 +24,8 @@ DEMANDING = {
     "wide": sf.AttentionSpec(q_heads=16, kv_heads=8, head_dim=256, dtype=torch.float16),
     "invariant": replace(USUAL, batch_invariant=True),
     "invariant and wide": sf.AttentionSpec(q_heads=16, kv_heads=8, head_dim=256, batch_invariant=True),
+    "MLA": sf.AttentionSpec(q_heads=128, kv_heads=1, head_dim=576, v_head_dim=512),
+    "MLA's prefill": sf.AttentionSpec(q_heads=16, kv_heads=16, head_dim=192, v_head_dim=128, page_size=None),
     "widest": sf.AttentionSpec(q_heads=8, kv_heads=2, head_dim=512, dtype=torch.float32),
 }
 QUICK_HOPPER = 128, torch.float8_e4m3fn, True  # it adds the upcaster and the shared state to the plain kernel
@@ -46,7 +48,12 @@ def on_targets(demanding, quick):
 @on_targets({"invariant": DEMANDING["invariant"]}, quick="sm90")
 def test_the_small_attention_kernels(gpu, spec):
     variants = attention_variants(spec, choose_tilings(spec, gpu), gpu)
-    for variant in (variants.plan, variants.combine, variants.append, merge_variant(128, torch.bfloat16, gpu)):
+    for variant in (
+        variants.plan,
+        variants.combine,
+        *append_variants(spec, gpu),
+        merge_variant(128, torch.bfloat16, gpu),
+    ):
         assert compiled_shared_bytes(variant, gpu) <= 32 << 10
 
 
@@ -79,14 +86,15 @@ def test_the_hopper_kernels(head_dim, kv_dtype, batch_invariant):
 @given(
     gpu=st.sampled_from(list(GPUS.values())),
     group=st.integers(1, 128),
-    head_dim=st.integers(1, 64).map(lambda eighths: 8 * eighths),
+    head_dim=st.integers(1, 72).map(lambda eighths: 8 * eighths),
+    v_head_dim=st.integers(1, 64).map(lambda eighths: 8 * eighths),
     dtype=st.sampled_from([torch.bfloat16, torch.float32]),
     kv_dtype=st.sampled_from([None, torch.float8_e5m2]),
     batch_invariant=st.booleans(),
 )
-def test_any_spec_gets_tiles_that_fit_any_gpu(gpu, group, head_dim, dtype, kv_dtype, batch_invariant):
-    spec = sf.AttentionSpec(q_heads=group, kv_heads=1, head_dim=head_dim, dtype=dtype, kv_dtype=kv_dtype)
-    spec = replace(spec, batch_invariant=batch_invariant)
+def test_any_spec_gets_tiles_that_fit_any_gpu(gpu, group, head_dim, v_head_dim, dtype, kv_dtype, batch_invariant):
+    spec = sf.AttentionSpec(q_heads=group, kv_heads=1, head_dim=8, dtype=dtype, kv_dtype=kv_dtype)
+    spec = replace(spec, head_dim=head_dim, v_head_dim=v_head_dim, batch_invariant=batch_invariant)
     decode, prefill = choose_tilings(spec, gpu)
     variants = attention_variants(spec, Tilings(decode, prefill), gpu)
     assert not batch_invariant or variants.decode == variants.prefill

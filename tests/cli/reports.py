@@ -2,7 +2,7 @@
 
 import json
 
-SPEC = "q_heads kv_heads head_dim page_size dtype kv_dtype causal window softcap sinks alibi batch_invariant"
+SPEC = "q_heads kv_heads head_dim v_head_dim page_size dtype kv_dtype causal window softcap sinks alibi batch_invariant"
 LINEAR = "n k dtype weight_dtype block_scales fp8_inputs batch_invariant packing"
 ELEMENTWISE = "operation dtype width kv_dtype"
 STALE = "table gpu subject shape"

@@ -34,7 +34,7 @@ def spread(dice, most):
 def attention_kind(block):
     dice = random.Random(f"attention {block}")
     is_common = dice.random() < 0.65  # and so within the reach of the `hopper` backend
-    return {
+    kind = {
         "dtype": dice.choice([HALF, torch.float16] + [torch.float32] * (not is_common)),
         "kv_dtype": dice.choice([None, None, None, torch.float8_e4m3fn, torch.float8_e5m2]),
         "dim": dice.choice([64, 128, 128, 256] if is_common else [24, 64, 72, 96, 128, 192, 512]),
@@ -44,6 +44,22 @@ def attention_kind(block):
         "alibi": dice.random() < 0.2,
         "batch_invariant": dice.random() < 0.3,
     }
+    if not is_common and dice.random() < 0.5:
+        dim, v_dim = dice.choice([(576, 512), (576, 512), (320, 256), (192, 128), (40, 24), (64, 96)])
+        kind |= {"dim": dim, "v_dim": v_dim, "latent": v_dim < dim and dice.random() < 0.6}
+    return kind
+
+
+def key_stops_for(dice, requests):
+    """Runs of tokens that share a stop, which lies at their end as an image's does, or anywhere."""
+    stops = []
+    for queries, keys in requests:
+        position = keys - queries
+        while position < keys:
+            length = min(1 + spread(dice, 300), keys - position)
+            position += length
+            stops += [dice.choice([0, position, position, dice.randint(0, keys + 9)])] * length
+    return stops
 
 
 def attention_case(dice, *, group, softcap, alibi, **kind):
@@ -63,6 +79,7 @@ def attention_case(dice, *, group, softcap, alibi, **kind):
         ("alibi_slopes", alibi, 0.002 * torch.rand(heads, device=DEVICE)),
         ("scales", dice.random() < 0.4, [dice.choice([0.5, 2.0, floats([0.25])]) for _ in "kv"]),
         ("kv_starts", count and dice.random() < 0.4, [spread(dice, 70) for _ in requests]),
+        ("key_stops", dice.random() < 0.3, key_stops_for(dice, requests)),
         ("padding", dice.random() < 0.3, 1 + spread(dice, 40)),
     ):
         if is_given:
@@ -104,6 +121,6 @@ def in_one_call(case, q, cache, backend, ends, offsets):
     batch = case.batch
     table = batch.block_table.repeat(1, 2)[:, : batch.block_table.shape[1]]
     extras = {"kv_starts": batch.kv_starts, "max_query_len": batch.max_query_len, "key_offsets": offsets}
-    batch = OffsetBatch(batch.cu_seqlens_q, ends, table, **extras)
+    batch = OffsetBatch(batch.cu_seqlens_q, ends, table, key_stops=batch.key_stops, **extras)
     options = case.options | layer_options(case) | {"batch_invariant": case.batch_invariant, "backend": backend}
     return sf.paged_attention(q, cache, batch, return_lse=True, **options)

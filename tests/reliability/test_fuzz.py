@@ -24,10 +24,13 @@ def appended_anew(case, layout):
     """The case's cache in another layout, with NaN wherever `append` has not written."""
     old, slots = case.cache, torch.cat([ints([], torch.int64), *case.slots])
     shape = (2, *old.k.shape)
-    pools = torch.empty([*(shape[axis] for axis in layout), shape[4]], dtype=old.k.dtype, device=DEVICE)
-    cache = sf.KVCache(*pools.movedim((0, 1, 2, 3), layout), k_scale=old.k_scale, v_scale=old.v_scale)
+    dim, v_dim = old.k.shape[3], old.v.shape[3]
+    pools = torch.empty([*(shape[axis] for axis in layout), max(dim, v_dim)], dtype=old.k.dtype, device=DEVICE)
+    k, v = pools.movedim((0, 1, 2, 3), layout)
+    cache = sf.KVCache(k[..., :dim], (k if case.latent else v)[..., :v_dim], k_scale=old.k_scale, v_scale=old.v_scale)
     values = (pool.flatten(0, 1)[slots].float() * scale for pool, scale in ((old.k, old.k_scale), (old.v, old.v_scale)))
-    cache.append(*(each.to(case.q.dtype) for each in values), slots)
+    k_new, v_new = (each.to(case.q.dtype) for each in values)
+    cache.append(k_new, None if case.latent else v_new, slots)
     return cache
 
 

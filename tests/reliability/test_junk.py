@@ -56,8 +56,9 @@ def test_attention(block, seeds):
             slots = spoilt(dice, ints([0] * len(case.q), dice.choice([torch.int32, torch.int64])), *edges)
             with watched():
                 k, v = (pool.new_empty(pool.shape).copy_(pool) for pool in (case.cache.k, case.cache.v))
+                v = k[..., : v.shape[3]] if case.latent else v
                 cache = sf.KVCache(k, v, k_scale=spoilt(dice, floats([1])), v_scale=spoilt(dice, floats([1])))
-                cache.append(case.q[:, :heads], case.q[:, :heads], slots)
+                cache.append(case.q[:, :heads], case.q.repeat(1, 1, 2)[:, :heads, : v.shape[3]], slots)
                 lse = case.q.new_empty(case.q.shape[:2], dtype=torch.float32)
                 out = case.server(backend, limits)(case.q, cache, lse=lse, **options)
                 offsets = spoilt(dice, torch.zeros_like(batch.seq_lens))

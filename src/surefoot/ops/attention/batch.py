@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 import torch
 
 from surefoot import checks
+from surefoot.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,6 +16,7 @@ class Batch:
     seq_lens:      ``[requests]``; its number of keys, the new tokens included.
     block_table:   ``[requests, pages per request]``; its pages, in order.
     kv_starts:     ``[requests]``; the slot of its first key, counted through its pages. Default 0.
+    key_stops:     ``[tokens]``; a query also sees its request's later keys before this position, as in an image.
     max_query_len: a hint that lets a decode-only step skip a launch. A wrong one costs time, not correctness.
     """
 
@@ -23,6 +25,7 @@ class Batch:
     block_table: torch.Tensor
     _: KW_ONLY
     kv_starts: torch.Tensor | None = None
+    key_stops: torch.Tensor | None = None
     max_query_len: int | None = None
 
     def __post_init__(self) -> None:
@@ -32,6 +35,8 @@ class Batch:
         checks.tensor("block_table", self.block_table, (requests, "pages per request"), checks.INTEGERS, device)
         if self.kv_starts is not None:
             checks.tensor("kv_starts", self.kv_starts, (requests,), checks.INTEGERS, device)
+        if self.key_stops is not None:
+            checks.tensor("key_stops", self.key_stops, ("tokens",), checks.INTEGERS, device)
         if self.max_query_len is not None:
             checks.integer("max_query_len", self.max_query_len, 0, 2**63 - 1)
 
@@ -73,5 +78,10 @@ def as_int32(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def tensors_of(batch: Batch) -> dict[str, torch.Tensor]:
-    named = {"cu_seqlens_q": batch.cu_seqlens_q, "seq_lens": batch.seq_lens, "block_table": batch.block_table}
-    return named if batch.kv_starts is None else {**named, "kv_starts": batch.kv_starts}
+    names = "cu_seqlens_q", "seq_lens", "block_table", "kv_starts", "key_stops"
+    return {name: tensor for name in names if (tensor := getattr(batch, name)) is not None}
+
+
+def require_key_stops_for(tokens: int, key_stops: torch.Tensor) -> None:
+    if key_stops.shape[0] < tokens:
+        raise InputError(f"key_stops has {key_stops.shape[0]} entries, and q has {tokens} rows; give one for each.")

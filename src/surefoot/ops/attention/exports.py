@@ -9,11 +9,12 @@ from surefoot.ops.attention.api.server import PagedAttention
 from surefoot.ops.attention.backends.tensors import aligned
 from surefoot.ops.attention.backends.workspace import for_short_queries
 from surefoot.ops.attention.batch import Batch, as_int32, batch_of_key_ranges
-from surefoot.ops.attention.spec import FP8, MAX_HEAD_DIM, AttentionSpec
+from surefoot.ops.attention.spec import FP8, MAX_HEAD_DIM, MAX_QK_DIM, AttentionSpec, are_head_sizes, head_sizes
 
 __all__ = [
     "FP8",
     "MAX_HEAD_DIM",
+    "MAX_QK_DIM",
     "AttentionSpec",
     "Batch",
     "KVCache",
@@ -22,10 +23,12 @@ __all__ = [
     "Step",
     "StepPlanner",
     "aligned",
+    "are_head_sizes",
     "as_int32",
     "batch_of_key_ranges",
     "batch_of_page_list",
     "for_short_queries",
+    "head_sizes",
     "merge_attention",
     "paged_attention",
 ]

@@ -16,7 +16,7 @@ from surefoot.ops.attention.backends import BACKENDS
 from surefoot.ops.attention.backends.workspace import ceiling_of, lay_out, workspace_bytes
 from surefoot.ops.attention.catalogue import catalogue
 from surefoot.ops.attention.self_test import REQUESTS, check_attention
-from surefoot.ops.attention.spec import MAX_HEAD_DIM, AttentionSpec
+from surefoot.ops.attention.spec import MAX_HEAD_DIM, AttentionSpec, describe_heads, head_sizes
 from surefoot.ops.attention.tuning.subjects import subjects_for
 from surefoot.ops.base import Buffer, Operator
 from surefoot.ops.benchmark import Suite
@@ -46,7 +46,7 @@ class Attention(Operator[AttentionSpec, PagedAttention]):
 
     def describe(self, spec: AttentionSpec) -> str:
         facts = {
-            f"{spec.q_heads}/{spec.kv_heads} heads of {spec.head_dim}": True,
+            describe_heads(spec): True,
             checks.dtype_name(spec.dtype): True,
             f"{checks.dtype_name(spec.kv_dtype)} cache": spec.cache_dtype != spec.dtype,
             f"pages of {spec.page_size}": spec.page_size,
@@ -59,7 +59,7 @@ class Attention(Operator[AttentionSpec, PagedAttention]):
         return ", ".join(fact for fact, holds in facts.items() if holds)
 
     def record(self, spec: AttentionSpec) -> dict[str, Any]:
-        return super().record(replace(spec, kv_dtype=spec.cache_dtype))
+        return super().record(replace(spec, kv_dtype=spec.cache_dtype, **head_sizes(spec.head_dim, spec.value_dim)))
 
     def forms(self, spec: AttentionSpec) -> Sequence[AttentionSpec]:
         """Also dense K/V, as under Transformers."""

@@ -8,6 +8,7 @@ from torch import Tensor
 from surefoot.ops.attention.api.cache import KVCache
 from surefoot.ops.attention.api.merge import merge_attention
 from surefoot.ops.attention.api.server import PagedAttention
+from surefoot.ops.attention.backends.tiles import head_blocks
 from surefoot.ops.attention.batch import Batch
 from surefoot.ops.attention.spec import AttentionSpec
 from surefoot.runtime.variant import ceil_div
@@ -23,16 +24,19 @@ def check_attention(attention: PagedAttention) -> str | None:
     page_size = spec.page_size or max(total for _, total in REQUESTS)
     width = max(ceil_div(total, page_size) for _, total in REQUESTS)
     table = torch.randperm(len(REQUESTS) * width, generator=random).view(-1, width).int().to(device)
-    pool = torch.zeros(2, table.numel(), page_size, spec.kv_heads, spec.head_dim, dtype=spec.cache_dtype, device=device)
-    cache, sinks = KVCache(*pool), torch.randn(spec.q_heads, generator=random) if spec.sinks else None
+    keys = torch.zeros(table.numel(), page_size, spec.kv_heads, spec.head_dim, dtype=spec.cache_dtype, device=device)
+    is_latent, v_dim = head_blocks(spec).is_latent, spec.value_dim
+    cache = KVCache(keys, keys[..., :v_dim] if is_latent else keys.new_zeros(*keys.shape[:3], v_dim))
+    sinks = torch.randn(spec.q_heads, generator=random) if spec.sinks else None
 
-    def values(tokens: int, heads: int) -> Tensor:
+    def values(tokens: int, heads: int, head_dim: int = spec.head_dim) -> Tensor:
         """Exact in the cache's type."""
-        return torch.randn(tokens, heads, spec.head_dim, generator=random).to(spec.cache_dtype).to(spec.dtype)
+        return torch.randn(tokens, heads, head_dim, generator=random).to(spec.cache_dtype).to(spec.dtype)
 
     queries, results = [], []
     for pages, (new, total) in zip(table, REQUESTS, strict=True):
-        q, k, v = values(new, spec.q_heads), values(total, spec.kv_heads), values(total, spec.kv_heads)
+        q, k = values(new, spec.q_heads), values(total, spec.kv_heads)
+        v = k[..., :v_dim] if is_latent else values(total, spec.kv_heads, v_dim)
         places = torch.arange(total, device=device)
         cache.append(k.to(device), v.to(device), pages[places // page_size] * page_size + places % page_size)
         queries.append(q)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from surefoot.errors import InputError
 from surefoot.ops.attention.api import value_checks
 from surefoot.ops.attention.api.engine import has_kernels, record_rows
 from surefoot.ops.attention.backends.tensors import Scaled, aligned, cache_tensor, head_tensor, is_aligned
@@ -18,7 +19,7 @@ _TOKENS_PER_LAUNCH = 8192
 @opaque("append", mutates=["k_stored", "v_stored"])
 def append(
     k_new: Tensor,
-    v_new: Tensor,
+    v_new: Tensor | None,
     slots: Tensor,
     k_stored: Tensor,
     k_scale: float,
@@ -33,22 +34,35 @@ def append(
     if not k_new.numel() or not k_stored.numel():
         return
     k, v = Scaled(k_stored, k_scale, k_scale_tensor), Scaled(v_stored, v_scale, v_scale_tensor)
-    record_rows(k_stored.shape[3], k_new.dtype, k_stored.dtype)
+    if _is_view(v_stored, k_stored):  # no column may be written twice: two threads would race for it
+        width = v_stored.shape[3]
+        if v_new is None:
+            v_new, v = k_new[..., :width], k._replace(stored=v_stored)
+        k_new, k = k_new[..., width:], k._replace(stored=k_stored[..., width:])
+    elif v_new is None:
+        raise InputError("v_new is None, which suits only a cache whose V is a view of K's first columns.")
+    dims = k_new.shape[2], v_new.shape[2]
+    record_rows(dims, k_new.dtype, k_stored.dtype)
     exact = slots.is_cuda or k_stored.dtype != torch.float8_e5m2  # the interpreter rounds to that wrongly
-    if exact and has_kernels(k_new, k_stored.dtype) and is_aligned(k_stored) and is_aligned(v_stored):
+    if exact and has_kernels(dims, k_new, k_stored.dtype) and is_aligned(k.stored) and is_aligned(v_stored):
         _with_kernel(aligned(k_new), aligned(v_new), slots.contiguous(), k, v)
     else:
         append_with_torch(k_new, v_new, slots, k, v)
 
 
+def _is_view(v: Tensor, k: Tensor) -> bool:
+    """Whether V is some of K's first columns."""
+    return v.shape[3] < k.shape[3] and v.data_ptr() == k.data_ptr() and v.stride() == k.stride()
+
+
 def _with_kernel(k_new: Tensor, v_new: Tensor, slots: Tensor, k: Scaled, v: Scaled) -> None:
-    pages, page_size, heads, head_dim = k.stored.shape
+    pages, page_size, heads, k_dim = k.stored.shape
     if slots.shape[0] > _TOKENS_PER_LAUNCH:
         for part in zip(*(tensor.split(_TOKENS_PER_LAUNCH) for tensor in (k_new, v_new, slots)), strict=True):
             _with_kernel(part[0], part[1], part[2], k, v)
         return
-    launch, tokens = load_once(append_variant, slots.device, head_dim, k_new.dtype, k.stored.dtype), slots.shape[0]
-    constants = launch.variants[0].constants
+    launch = load_once(append_variant, slots.device, k_dim, v_new.shape[2], k_new.dtype, k.stored.dtype)
+    constants, tokens = launch.variants[0].constants, slots.shape[0]
     new = head_tensor("k_new", k_new) + head_tensor("v_new", v_new)
     # `Slots` and `Sizes`, as one plain tuple: named ones take longer to build.
     places = slots.data_ptr(), slots.dtype == torch.int64, page_size, pages * page_size, tokens, heads

@@ -17,8 +17,11 @@ def plan(
     seq_lens: Tensor,
     block_table: Tensor,
     kv_starts: Tensor | None,
+    key_stops: Tensor | None,
 ) -> None:
-    ENGINES[engine].plan(workspace, Batch(cu_seqlens_q, seq_lens, block_table, kv_starts=kv_starts))
+    ENGINES[engine].plan(
+        workspace, Batch(cu_seqlens_q, seq_lens, block_table, kv_starts=kv_starts, key_stops=key_stops)
+    )
 
 
 @opaque("attend", mutates=["workspace", "out", "lse"])
@@ -29,6 +32,7 @@ def attend(
     seq_lens: Tensor,
     block_table: Tensor,
     kv_starts: Tensor | None,
+    key_stops: Tensor | None,
     max_query_len: int | None,
     q: Tensor,
     k: Tensor,
@@ -43,6 +47,8 @@ def attend(
     sinks: Tensor | None,
     slopes: Tensor | None,
 ) -> None:
-    batch = Batch(cu_seqlens_q, seq_lens, block_table, kv_starts=kv_starts, max_query_len=max_query_len)
+    batch = Batch(
+        cu_seqlens_q, seq_lens, block_table, kv_starts=kv_starts, key_stops=key_stops, max_query_len=max_query_len
+    )
     keys, values = Scaled(k, k_scale, k_scale_tensor), Scaled(v, v_scale, v_scale_tensor)
     ENGINES[engine].attend(workspace, batch, Call(q, keys, values, out, lse, scale, sinks, slopes))

@@ -11,9 +11,10 @@ from surefoot.errors import warn
 from surefoot.ops.attention.api import value_checks
 from surefoot.ops.attention.backends import BACKENDS
 from surefoot.ops.attention.backends.base import AttentionBackend, Call
+from surefoot.ops.attention.backends.variants import appended_dims
 from surefoot.ops.attention.backends.workspace import Ceiling, ceiling_of, lay_out
 from surefoot.ops.attention.batch import Batch, without_offsets
-from surefoot.ops.attention.spec import FP8, MAX_HEAD_DIM, AttentionSpec
+from surefoot.ops.attention.spec import FP8, AttentionSpec, are_head_sizes, head_sizes
 from surefoot.ops.attention.tuning.subjects import Tuned, fastest_backend, tuned_tilings
 from surefoot.ops.limits import Limits
 from surefoot.ops.recording import record
@@ -95,24 +96,27 @@ def _engine(
 
 
 @functools.cache
-def record_rows(head_dim: int, dtype: torch.dtype, cache_dtype: torch.dtype | None = None) -> None:
-    """`append` and `merge_attention` have no spec. Unless one in use has their kernel, they record one that does."""
-    if not settings.RECORD.get() or head_dim % 8 or head_dim > MAX_HEAD_DIM:
+def record_rows(dims: tuple[int, int], dtype: torch.dtype, cache_dtype: torch.dtype | None = None) -> None:
+    """`append` and `merge_attention` have no spec. Unless one in use has their kernel, they record one that does.
+
+    ``dims`` are the head sizes of K and V. A merge has no ``cache_dtype``, and only V's matters to it.
+    """
+    if not settings.RECORD.get() or not are_head_sizes(*dims):
         return
-    specs = (engine.spec for engine in ENGINES.values())
-    kinds = {(spec.head_dim, spec.dtype, cache_dtype and spec.cache_dtype) for spec in specs}
-    if (head_dim, dtype, cache_dtype) in kinds:
+    specs = [engine.spec for engine in ENGINES.values() if engine.spec.dtype == dtype]
+    if cache_dtype is None and any(spec.value_dim == dims[1] for spec in specs):
+        return
+    if any(spec.cache_dtype == cache_dtype and dims in appended_dims(spec) for spec in specs):
         return
     if cache_dtype in (None, dtype, *FP8):
-        record(AttentionSpec(q_heads=1, kv_heads=1, head_dim=head_dim, dtype=dtype, kv_dtype=cache_dtype))
+        record(AttentionSpec(q_heads=1, kv_heads=1, dtype=dtype, kv_dtype=cache_dtype, **head_sizes(*dims)))
     else:
         warn(f"No bundle can hold the kernel that appends {dtype} to a {cache_dtype} cache. Convert the keys first.")
 
 
-def has_kernels(rows: torch.Tensor, *other_dtypes: torch.dtype) -> bool:
-    """For the calls that take no ``backend``: whether "auto" means kernels for these rows of heads."""
-    head_dim = rows.shape[-1]
-    if head_dim % 8 or head_dim > MAX_HEAD_DIM:
+def has_kernels(dims: tuple[int, int], rows: torch.Tensor, *other_dtypes: torch.dtype) -> bool:
+    """For the calls that take no ``backend``: whether "auto" means kernels for rows of heads of these sizes."""
+    if not are_head_sizes(*dims):
         return False
     gpu = gpu_of(rows.device)
     # Both backends with kernels use the portable ones for these calls.

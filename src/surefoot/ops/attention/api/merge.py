@@ -35,8 +35,9 @@ def _results(out: Tensor, lse: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
 @opaque("merge_attention", fake=_results)
 def _merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
     if out_a.numel():
-        record_rows(out_a.shape[2], out_a.dtype)
-        if has_kernels(out_a):
+        dims = out_a.shape[2], out_a.shape[2]
+        record_rows(dims, out_a.dtype)
+        if has_kernels(dims, out_a):
             return _with_kernel(aligned(out_a), lse_a, aligned(out_b), lse_b)
     return _with_torch(out_a, lse_a, out_b, lse_b)
 

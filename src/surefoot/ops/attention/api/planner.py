@@ -8,6 +8,7 @@ from surefoot.ops.attention.api.server import PagedAttention
 from surefoot.ops.attention.batch import Batch
 from surefoot.ops.attention.spec import AttentionSpec
 from surefoot.ops.limits import Limits
+from surefoot.runtime.variant import address_of
 
 
 @dataclass(eq=False)
@@ -41,7 +42,8 @@ class StepPlanner:
     def ready_for(self, step: Step, forward_pass: object) -> PagedAttention:
         """``forward_pass`` is any object that is new for each pass."""
         batch = step.batch
-        lengths = batch.cu_seqlens_q.data_ptr(), batch.seq_lens.data_ptr(), len(batch.seq_lens), step.revision
+        tensors = batch.cu_seqlens_q.data_ptr(), batch.seq_lens.data_ptr(), address_of(batch.key_stops)
+        lengths = *tensors, len(batch.seq_lens), step.revision
         if forward_pass is not self._pass or lengths != self._lengths:
             if self._sinks:
                 torch._foreach_copy_(self._float_sinks, [sinks.detach() for sinks in self._sinks])

@@ -11,7 +11,7 @@ from surefoot.ops.attention.api import custom_ops
 from surefoot.ops.attention.api.cache import KVCache
 from surefoot.ops.attention.api.engine import choose_backend, engine_for
 from surefoot.ops.attention.backends.base import Call
-from surefoot.ops.attention.batch import Batch, tensors_of
+from surefoot.ops.attention.batch import Batch, require_key_stops_for, tensors_of
 from surefoot.ops.attention.spec import AttentionSpec
 from surefoot.ops.attention.tuning.subjects import subjects_for
 from surefoot.ops.limits import Limits
@@ -52,7 +52,7 @@ class PagedAttention:
         self._workspace = take_workspace(workspace, self.workspace_bytes, self.device, need)
         self._wanted_q = spec.q_heads, spec.head_dim, spec.dtype, self.device
         self._wanted_out = spec.dtype, self.device
-        self._wanted_k = spec.kv_heads, spec.head_dim, spec.cache_dtype, self.device
+        self._wanted_cache = spec.kv_heads, spec.head_dim, spec.value_dim, spec.cache_dtype, self.device
         self._batch: Batch | None = None
 
     def plan(self, batch: Batch) -> None:
@@ -74,7 +74,7 @@ class PagedAttention:
                 checks.tensor(name, tensor, tensor.shape, (torch.int32,), self.device)
                 checks.unit_stride(name, tensor)
         if torch.compiler.is_compiling():
-            tensors = batch.cu_seqlens_q, batch.seq_lens, batch.block_table, batch.kv_starts
+            tensors = batch.cu_seqlens_q, batch.seq_lens, batch.block_table, batch.kv_starts, batch.key_stops
             custom_ops.plan(self._engine.key, self._workspace, *tensors)
         else:
             self._engine.plan(self._workspace, batch)
@@ -97,7 +97,7 @@ class PagedAttention:
     ) -> torch.Tensor:
         """Attend for one layer of the planned step. With ``out`` given, the GPU backends allocate nothing.
 
-        q, out:              ``[tokens, q_heads, head_dim]``
+        q, out:              ``[tokens, q_heads, head_dim]``; out has V's head size
         lse:                 float32 ``[tokens, q_heads]``; filled with the natural log of the softmax's denominator
         sinks, alibi_slopes: float32 ``[q_heads]``; required exactly when the spec has them
         """
@@ -105,10 +105,12 @@ class PagedAttention:
         if batch is None:
             raise InputError("There is no plan yet; call plan(batch) before the attention.")
         shape = self._check_inputs(q, cache)
+        if batch.key_stops is not None:
+            require_key_stops_for(shape[0], batch.key_stops)
         if out is None:
             out = torch.empty(shape, dtype=spec.dtype, device=self.device)
         elif not isinstance(out, torch.Tensor) or out.shape != shape or (out.dtype, out.device) != self._wanted_out:
-            checks.tensor("out", out, q.shape, (q.dtype,), self.device)
+            checks.tensor("out", out, shape, (q.dtype,), self.device)
         if lse is not None:
             checks.tensor("lse", lse, q.shape[:2], (torch.float32,), self.device)
             checks.unit_stride("lse", lse)
@@ -119,8 +121,8 @@ class PagedAttention:
         scale = spec.head_dim**-0.5 if scale is None else checks.number("scale", scale)
 
         if torch.compiler.is_compiling():
-            step = batch.cu_seqlens_q, batch.seq_lens, batch.block_table, batch.kv_starts, batch.max_query_len
-            operands = *step, q, *cache._keys, *cache._values, out, lse, scale, sinks, alibi_slopes
+            step = batch.cu_seqlens_q, batch.seq_lens, batch.block_table, batch.kv_starts, batch.key_stops
+            operands = *step, batch.max_query_len, q, *cache._keys, *cache._values, out, lse, scale, sinks, alibi_slopes
             with torch.no_grad():
                 custom_ops.attend(self._engine.key, self._workspace, *operands)
         else:
@@ -134,7 +136,7 @@ class PagedAttention:
         return self._choice.explain(details)
 
     def _check_inputs(self, q: torch.Tensor, cache: KVCache) -> tuple[int, ...]:
-        """Returns q's shape. This runs for every layer, so quick comparisons guard the checks that word the errors."""
+        """Returns out's shape. It runs for every layer, so quick comparisons guard the checks that word the errors."""
         spec, device = self.spec, self.device
         shape = q.shape if isinstance(q, torch.Tensor) else ()
         if len(shape) != 3 or (shape[1], shape[2], q.dtype, q.device) != self._wanted_q:
@@ -146,12 +148,13 @@ class PagedAttention:
             )
         if not isinstance(cache, KVCache):
             checks.instance("cache", cache, KVCache)
-        k = cache._keys.stored
-        _, page_size, heads, head_dim = k.shape
-        if (heads, head_dim, k.dtype, k.device) != self._wanted_k or page_size != (spec.page_size or page_size):
-            wanted = ("pages", spec.page_size or "page_size", spec.kv_heads, spec.head_dim)
-            checks.tensor("cache.k", k, wanted, (spec.cache_dtype,), device)
-        return shape
+        k, v = cache._keys.stored, cache._values.stored
+        (_, page_size, heads, k_dim), v_dim = k.shape, v.shape[3]
+        if (heads, k_dim, v_dim, k.dtype, k.device) != self._wanted_cache or page_size != (spec.page_size or page_size):
+            wanted = "pages", spec.page_size or "page_size", spec.kv_heads
+            checks.tensor("cache.k", k, (*wanted, spec.head_dim), (spec.cache_dtype,), device)
+            checks.tensor("cache.v", v, (*wanted, spec.value_dim), (spec.cache_dtype,), device)
+        return shape[0], shape[1], v_dim
 
     def _check_per_head(self, name: str, values: torch.Tensor | None, field: str, declared: bool) -> None:
         if values is None or not declared:

@@ -29,6 +29,8 @@ class HopperBackend(WorkListBackend[HopperTilings]):
             return fit
         if spec.dtype == torch.float32:
             return Fit("the tensor cores have no true float32")
+        if spec.value_dim != spec.head_dim:
+            return Fit(f"V's head dim is {spec.value_dim} and K's is {spec.head_dim}, and it needs them alike")
         if spec.head_dim not in HEAD_DIMS:
             return Fit(f"the head dim is {spec.head_dim}, and it covers 64, 128 and 256")
         if (spec.page_size or 0) % BOX_SLOTS:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -15,6 +16,17 @@ from surefoot.runtime.backends import Fit
 from surefoot.runtime.fits import fallback_fit
 
 _SCORES_AT_ONCE = 1 << 25  # bounds the memory of a long prefill
+
+
+class _Queries(NamedTuple):
+    """Consecutive ones of a request."""
+
+    rows: range  # of q
+    positions: range  # among the request's keys
+    stops: list[int]  # where each one's keys end, if attention is causal
+
+    def part(self, chunk: slice) -> "_Queries":
+        return _Queries(self.rows[chunk], self.positions[chunk], self.stops[chunk])
 
 
 class TorchBackend(AttentionBackend):
@@ -51,11 +63,14 @@ class TorchBackend(AttentionBackend):
         edges = batch.cu_seqlens_q.clamp(0, tokens).tolist()
         lengths = batch.seq_lens.clamp(min=0).tolist()
         kv_starts = [0] * len(lengths) if batch.kv_starts is None else batch.kv_starts.clamp(min=0).tolist()
+        key_stops = [0] * tokens if batch.key_stops is None else batch.key_stops.tolist()
 
         for request, (length, kv_start) in enumerate(zip(lengths, kv_starts, strict=True)):
             rows = range(edges[request], edges[request + 1])
             positions = range(length - len(rows), length)
-            keys = self._visible(positions, range(min(length, capacity - kv_start)))
+            stops = [max(position + 1, key_stops[row]) for row, position in zip(rows, positions, strict=True)]
+            queries = _Queries(rows, positions, stops)
+            keys = self._visible(queries, range(min(length, capacity - kv_start)))
             slots = range(kv_start + keys.start, kv_start + keys.stop)
             k, v = (
                 _gather(pool.stored, batch.block_table[request], slots).to(call.q.dtype) for pool in (call.k, call.v)
@@ -64,28 +79,28 @@ class TorchBackend(AttentionBackend):
             if self._spec.batch_invariant:  # PyTorch chooses its order of summation by shapes, strides and alignment
                 step = 1
             for first in range(0, len(rows), step):
-                chunk = slice(first, first + step)
-                seen = self._visible(positions[chunk], keys)
+                chunk = queries.part(slice(first, first + step))
+                seen = self._visible(chunk, keys)
                 part = slice(seen.start - keys.start, seen.stop - keys.start)
-                self._attend_rows(call, rows[chunk], positions[chunk], seen, k[:, part], v[:, part])
+                self._attend_rows(call, chunk, seen, k[:, part], v[:, part])
 
-    def _visible(self, positions: range, keys: range) -> range:
-        """Those of ``keys`` that any query at these positions sees."""
-        spec = self._spec
+    def _visible(self, queries: _Queries, keys: range) -> range:
+        """Those of ``keys`` that any of the queries sees."""
+        spec, positions = self._spec, queries.positions
         start = max(keys.start, positions.start + 1 - spec.window) if spec.window else keys.start
-        stop = min(keys.stop, positions.stop) if spec.causal else keys.stop
+        stop = min(keys.stop, max(queries.stops, default=0)) if spec.causal else keys.stop
         return range(start, max(start, stop) if positions else start)
 
-    def _attend_rows(
-        self, call: Call, rows: range, positions: range, keys: range, k: torch.Tensor, v: torch.Tensor
-    ) -> None:
+    def _attend_rows(self, call: Call, queries: _Queries, keys: range, k: torch.Tensor, v: torch.Tensor) -> None:
         """``k`` and ``v`` are [kv_heads, keys, head_dim]."""
+        rows, positions, stops = queries
         spec, here = self._spec, slice(rows.start, rows.stop)
         q = call.q[here].unflatten(1, (spec.kv_heads, spec.group)).permute(1, 2, 0, 3)  # [kv_heads, group, rows, dim]
         distance = _arange(positions, q.device)[:, None] - _arange(keys, q.device)
         visible = None
         if spec.causal and len(rows) > 1:
-            visible = (distance >= 0) & (distance < spec.window) if spec.window else distance >= 0
+            visible = _arange(keys, q.device) < torch.tensor(stops, device=q.device)[:, None]
+            visible = visible & (distance < spec.window) if spec.window else visible
         scale = call.scale * float(call.k.factor)
 
         if spec.batch_invariant:
@@ -102,7 +117,7 @@ class TorchBackend(AttentionBackend):
             if visible is not None:
                 scores.masked_fill_(~visible, -math.inf)
             weights, lse = _softmax(scores, None if call.sinks is None else call.sinks.view(spec.kv_heads, -1, 1))
-            out = (weights.flatten(1, 2) @ v.float()).view(q.shape)
+            out = (weights.flatten(1, 2) @ v.float()).unflatten(1, q.shape[1:3])
             if call.lse is not None:
                 call.lse[here] = lse.flatten(0, 1).T
         call.out[here] = (out * call.v.factor).flatten(0, 1).transpose(0, 1)
@@ -122,7 +137,8 @@ def _fused(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, visible: torch.Tensor | None, scale: float
 ) -> torch.Tensor:
     if visible is None:  # the group's rows are all alike, so they share one pass over the keys
-        return scaled_dot_product_attention(q.flatten(1, 2)[None], k[None], v[None], scale=scale).reshape(q.shape)
+        out = scaled_dot_product_attention(q.flatten(1, 2)[None], k[None], v[None], scale=scale)
+        return out.reshape(*q.shape[:3], v.shape[-1])
     k, v = (part[:, None].expand(-1, q.shape[1], -1, -1) for part in (k, v))
     # Some of PyTorch's kernels turn a mask of bools into a finite penalty, which a large score overcomes.
     bias = q.new_zeros(visible.shape).masked_fill_(~visible, -math.inf)

@@ -6,7 +6,7 @@ import torch
 
 from surefoot.devices import Gpu
 from surefoot.ops.attention.backends.tensors import alignment
-from surefoot.ops.attention.backends.tiles import Tiling, Tilings, padded_dim
+from surefoot.ops.attention.backends.tiles import Tiling, Tilings, head_blocks, padded_dim
 from surefoot.ops.attention.kernels import arguments as args
 from surefoot.ops.attention.spec import AttentionSpec
 from surefoot.runtime.fits import stored_dtype
@@ -19,7 +19,7 @@ _INTS, _FLOATS = pointer(torch.int32), pointer(torch.float32)
 _RECORDS = pointer(torch.int32, 16)
 _SIZES = args.Sizes(I32, I32)
 _LSE = args.Lse(_FLOATS, stride())
-_MASK_ARGS = args.MaskArgs(I32, I32)
+_MASK_ARGS = args.MaskArgs(I32, I32, _INTS)
 _GQA_SIZES = args.GqaSizes(I32, I32, I32, I32, I32)
 _SCALE = args.Scale(F32, _FLOATS)
 _TABLE = args.BlockTable(_INTS, stride(), I32, I32, I32, I32, I32, I32)
@@ -34,7 +34,6 @@ class AttentionVariants(NamedTuple):
     decode: Variant
     prefill: Variant
     combine: Variant
-    append: Variant
 
 
 def attention_variants(spec: AttentionSpec, tilings: Tilings, gpu: Gpu) -> AttentionVariants:
@@ -43,18 +42,25 @@ def attention_variants(spec: AttentionSpec, tilings: Tilings, gpu: Gpu) -> Atten
         _attend(spec, tilings.decode, tilings, gpu),
         _attend(spec, tilings.prefill, tilings, gpu),
         _combine(spec, gpu),
-        append_variant(spec.head_dim, spec.dtype, spec.cache_dtype, gpu),
     )
 
 
-def append_variant(head_dim: int, dtype: torch.dtype, cache_dtype: torch.dtype, gpu: Gpu) -> Variant:
-    dims, rows, cache = padded_dim(head_dim), _head_tensor(dtype), _cache_tensor(head_dim, cache_dtype, gpu)
-    heads = min(8, _ELEMENTS_PER_PROGRAM // (4 * dims))
-    constants = args.AppendConstants(head_dim, dims, 4, heads, torch.finfo(cache_dtype).max, gpu.has_pdl)
-    slots = args.Slots(_INTS, I32, I32, I64)
-    declared = parameters(
-        k_new=rows, v_new=rows, slots=slots, sizes=_SIZES, k=cache, k_scale=_SCALE, v=cache, v_scale=_SCALE
-    )
+def appended_dims(spec: AttentionSpec) -> list[tuple[int, int]]:
+    """The head sizes that `append` may be given. Where V is a view of K, it writes V and the rest of K."""
+    rest = spec.head_dim - spec.value_dim
+    return [(k_dim, spec.value_dim) for k_dim in (spec.head_dim, rest) if k_dim > 0]
+
+
+def append_variants(spec: AttentionSpec, gpu: Gpu) -> list[Variant]:
+    return [append_variant(*dims, spec.dtype, spec.cache_dtype, gpu) for dims in appended_dims(spec)]
+
+
+def append_variant(k_dim: int, v_dim: int, dtype: torch.dtype, cache_dtype: torch.dtype, gpu: Gpu) -> Variant:
+    blocks, largest = (padded_dim(k_dim), padded_dim(v_dim)), torch.finfo(cache_dtype).max
+    heads = min(8, _ELEMENTS_PER_PROGRAM // (4 * max(blocks)))
+    constants = args.AppendConstants(k_dim, blocks[0], v_dim, blocks[1], 4, heads, largest, gpu.has_pdl)
+    rows, slots = _head_tensor(dtype), args.Slots(_INTS, I32, I32, I64)
+    declared = parameters(k_new=rows, v_new=rows, slots=slots, sizes=_SIZES) + _cache(k_dim, v_dim, cache_dtype, gpu)
     return Variant(f"{KERNELS}.append", "append", declared, constants)
 
 
@@ -75,10 +81,14 @@ def _plan(spec: AttentionSpec, gpu: Gpu) -> Variant:
 
 
 def _attend(spec: AttentionSpec, tiling: Tiling, tilings: Tilings, gpu: Gpu) -> Variant:
-    rows, cache = _head_tensor(spec.dtype), _cache_tensor(spec.head_dim, spec.cache_dtype, gpu)
+    heads = head_blocks(spec)
     constants = args.AttendConstants(
         HEAD_DIM=spec.head_dim,
-        BLOCK_D=padded_dim(spec.head_dim),
+        BLOCK_D=heads.qk,
+        BLOCK_TAIL=heads.tail,
+        BLOCK_DV=heads.v,
+        LATENT=heads.is_latent,
+        HEAD_DIM_V=spec.value_dim,
         WHOLE_PAGES=spec.page_size is not None and tiling.block_n % spec.page_size == 0,
         BLOCK_M=tiling.block_m,
         BLOCK_N=tiling.block_n,
@@ -90,7 +100,8 @@ def _attend(spec: AttentionSpec, tiling: Tiling, tilings: Tilings, gpu: Gpu) -> 
         PDL=gpu.has_pdl,
     )
     declared = (
-        parameters(k=cache, k_scale=_SCALE, v=cache, v_scale=_SCALE, q=rows)
+        _cache(spec.head_dim, spec.value_dim, spec.cache_dtype, gpu)
+        + parameters(q=_head_tensor(spec.dtype))
         + _shared_with_combine(spec)
         + parameters(choice=_CHOICE)
     )
@@ -100,10 +111,10 @@ def _attend(spec: AttentionSpec, tiling: Tiling, tilings: Tilings, gpu: Gpu) -> 
 
 
 def _combine(spec: AttentionSpec, gpu: Gpu) -> Variant:
-    dims = padded_dim(spec.head_dim)
+    dims = padded_dim(spec.value_dim)
     vectors = min(16 if spec.batch_invariant else 32, _ELEMENTS_PER_PROGRAM // dims)
     constants = args.CombineConstants(
-        spec.head_dim, dims, vectors, spec.batch_invariant, gpu.has_pdl, gpu.arch == "sm90"
+        spec.value_dim, dims, vectors, spec.batch_invariant, gpu.has_pdl, gpu.arch == "sm90"
     )
     declared = parameters(v_scale=_SCALE) + _shared_with_combine(spec)
     return Variant(f"{KERNELS}.combine", "combine", declared, constants, strict=spec.batch_invariant)
@@ -119,6 +130,11 @@ def _shared_with_combine(spec: AttentionSpec) -> Parameters:
 def _head_tensor(dtype: torch.dtype) -> args.HeadTensor:
     step = stride(16 // dtype.itemsize)
     return args.HeadTensor(pointer(dtype, 16), step, step)
+
+
+def _cache(k_dim: int, v_dim: int, dtype: torch.dtype, gpu: Gpu) -> Parameters:
+    k, v = _cache_tensor(k_dim, dtype, gpu), _cache_tensor(v_dim, dtype, gpu)
+    return parameters(k=k, k_scale=_SCALE, v=v, v_scale=_SCALE)
 
 
 def _cache_tensor(head_dim: int, dtype: torch.dtype, gpu: Gpu) -> args.CacheTensor:

@@ -11,7 +11,7 @@ from surefoot.devices import Gpu, gpu_of
 from surefoot.ops.attention.backends.base import AttentionBackend, Call
 from surefoot.ops.attention.backends.tensors import Scaled, block_table_of, head_tensor, lse_of
 from surefoot.ops.attention.backends.tiles import Tilings
-from surefoot.ops.attention.backends.variants import AttentionVariants, merge_variant
+from surefoot.ops.attention.backends.variants import AttentionVariants, append_variants, merge_variant
 from surefoot.ops.attention.backends.workspace import Layout
 from surefoot.ops.attention.batch import Batch
 from surefoot.ops.attention.kernels import arguments as args
@@ -39,22 +39,27 @@ class WorkListBackend(AttentionBackend, Generic[Own]):
     def declare(cls, spec: AttentionSpec, tilings: Own, gpu: Gpu) -> AttentionVariants: ...
 
     @classmethod
+    def loaded_by_default(cls, spec: AttentionSpec, gpu: Gpu) -> tuple[Variant, ...]:
+        return *cls.declare(spec, cls.default_tilings(spec, gpu), gpu), *append_variants(spec, gpu)
+
+    @classmethod
     def variants(cls, spec: AttentionSpec, gpu: Gpu) -> Sequence[Variant]:
-        return *cls.declare(spec, cls.default_tilings(spec, gpu), gpu), merge_variant(spec.head_dim, spec.dtype, gpu)
+        return *cls.loaded_by_default(spec, gpu), merge_variant(spec.value_dim, spec.dtype, gpu)
 
     def __init__(self, layout: Layout, device: torch.device, tilings: Own | None = None) -> None:
         super().__init__(layout, device)
         spec, gpu = layout.spec, gpu_of(device)
         self._tilings = tilings or self.default_tilings(spec, gpu)
-        plan, decode, prefill, combine, append = self.declare(spec, self._tilings, gpu)
-        self._plan, self._decode_and_combine, self._prefill_and_combine, self._prefill, _ = load(
-            device, [plan], [decode, combine], [prefill, combine], [prefill], [append]
+        plan, decode, prefill, combine = self.declare(spec, self._tilings, gpu)
+        appends = ([append] for append in append_variants(spec, gpu))
+        self._plan, self._decode_and_combine, self._prefill_and_combine, self._prefill, *_ = load(
+            device, [plan], [decode, combine], [prefill, combine], [prefill], *appends
         )
         planned, combining = self._planned_tilings(gpu), (gpu.sms * _COMBINE_PROGRAMS_PER_SM, 1)
         self._decode_grids, self._prefill_grids = (((gpu.sms * tiling.programs, 1), combining) for tiling in planned)
         self._softcap = spec.softcap or 0.0
-        self._mask_args = args.MaskArgs(int(spec.causal), min(spec.window or args.MAX_SEQ_LEN, args.MAX_SEQ_LEN))
-        self._paging_and_mask = fast_divisor(spec.page_size or args.MAX_SEQ_LEN) + self._mask_args
+        self._mask = int(spec.causal), min(spec.window or args.MAX_SEQ_LEN, args.MAX_SEQ_LEN)  # `MaskArgs`' first two
+        self._paging_and_mask = fast_divisor(spec.page_size or args.MAX_SEQ_LEN) + self._mask
         self._heads = spec.kv_heads, *fast_divisor(spec.group)
         self._longest_decode = layout.decode_rows // spec.group
         self._caches: dict[Arguments, Arguments] = {}
@@ -81,19 +86,20 @@ class WorkListBackend(AttentionBackend, Generic[Own]):
     def plan(
         self, workspace: torch.Tensor, batch: Batch, key_offsets: torch.Tensor | None = None, is_pending: bool = False
     ) -> None:
+        key_stops, max_tokens = batch.key_stops, self._layout.limits.max_tokens
         requests = args.Requests(
             batch.cu_seqlens_q.data_ptr(),
             batch.seq_lens.data_ptr(),
             address_of(batch.kv_starts),
             address_of(key_offsets),
             batch.seq_lens.shape[0],
-            self._layout.limits.max_tokens,
+            max_tokens if key_stops is None else min(max_tokens, key_stops.shape[0]),
             self._spec.kv_heads,
             self._spec.group,
             self._layout.decode_rows,
         )
         work, decode, prefill = self._placed(workspace.data_ptr(), is_pending)
-        self._plan(_PLAN_GRIDS, requests + self._mask_args + work + decode + prefill)
+        self._plan(_PLAN_GRIDS, requests + args.MaskArgs(*self._mask, address_of(key_stops)) + work + decode + prefill)
 
     def attend(self, workspace: torch.Tensor, batch: Batch, call: Call, is_pending: bool = False) -> None:
         q, k, v = call.q, call.k, call.v
@@ -112,4 +118,4 @@ class WorkListBackend(AttentionBackend, Generic[Own]):
         work = self._placed(workspace.data_ptr(), is_pending).work
         score_args = call.scale, self._softcap, address_of(call.sinks), address_of(call.slopes)
         decodes_only = tokens <= self._longest_decode or (hint is not None and hint <= self._longest_decode)
-        self._launch(cache + inputs + outputs + work + score_args, decodes_only)
+        self._launch(cache + inputs + (address_of(batch.key_stops),) + outputs + work + score_args, decodes_only)

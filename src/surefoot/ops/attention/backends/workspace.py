@@ -66,7 +66,7 @@ class Layout:
             "tiles": 2 * tiles * TILE_FIELDS,
             "items": 2 * (tiles + vectors // self.spec.kv_heads),
             "split_tiles": 2 * tiles,
-            "partial_out": vectors * self.spec.head_dim,
+            "partial_out": vectors * self.spec.value_dim,
             "partial_sums": 2 * vectors,
             "tile_ends": 2 * self.limits.max_requests,
             "tile_blocks": 2 * tiles,

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from surefoot.ops.attention.kernels.arguments import AppendConstants, CacheTensor, HeadTensor, Scale, Sizes, Slots
-from surefoot.ops.attention.kernels.packing import PackedRows, load_rows, store_vectors
+from surefoot.ops.attention.kernels.packing import PackedRows, load_vectors, row_starts, store_vectors
 from surefoot.ops.attention.kernels.paging import addresses, scale_of
 from surefoot.runtime.kernels.fp8 import to_stored
 from surefoot.runtime.kernels.pdl import pdl_sync
@@ -30,14 +30,15 @@ def append(
     token = first + tl.arange(0, C.TOKENS)
     head = tl.program_id(1) * C.HEADS + tl.arange(0, C.HEADS)
     rows = PackedRows(token[:, None], head[None, :], (token < sizes.tokens)[:, None] & (head < sizes.heads)[None, :])
-    k_values, v_values = load_rows(k_new, rows, C), load_rows(v_new, rows, C)
+    k_values = load_vectors(row_starts(k_new, rows), rows.valid, C.HEAD_DIM, C.BLOCK_D)
+    v_values = load_vectors(row_starts(v_new, rows), rows.valid, C.HEAD_DIM_V, C.BLOCK_DV)
 
     slot = load_slots(slots, token, sizes)
     wins = (slot >= 0) & (slot < slots.capacity) & ~_is_written_later(slots, slot, token, first, sizes)
     valid = rows.valid & wins[:, None]
     page, offset = (slot // slots.page_size)[:, None], (slot % slots.page_size)[:, None]
-    store_vectors(addresses(k, page, offset, rows.head), to_cached(k_values, k, k_scale, C), valid, C)
-    store_vectors(addresses(v, page, offset, rows.head), to_cached(v_values, v, v_scale, C), valid, C)
+    store_vectors(addresses(k, page, offset, rows.head), to_cached(k_values, k, k_scale, C), valid, C.HEAD_DIM)
+    store_vectors(addresses(v, page, offset, rows.head), to_cached(v_values, v, v_scale, C), valid, C.HEAD_DIM_V)
 
 
 @triton.jit

@@ -82,6 +82,7 @@ class ScoreArgs(NamedTuple):
 class MaskArgs(NamedTuple):
     causal: Int
     window: Int
+    key_stops: Pointer  # optional; by token
 
 
 class Requests(NamedTuple):
@@ -104,7 +105,7 @@ class WorkList(NamedTuple):
     tiles: Pointer
     items: Pointer  # the tile of each, longest first
     split_tiles: Pointer  # the tiles that have several splits
-    partial_out: Pointer  # float32 [vectors, head_dim]
+    partial_out: Pointer  # float32 [vectors, v_head_dim]
     partial_sums: Pointer  # float32 [vectors, 2]: row_sum and row_max
     is_pending: Int  # attention starts while `plan` runs, and waits for it: for a plan that serves one call
 
@@ -152,8 +153,12 @@ class PlanConstants(NamedTuple):
 
 
 class AttendConstants(NamedTuple):
-    HEAD_DIM: int
-    BLOCK_D: int  # HEAD_DIM, padded to a power of two
+    HEAD_DIM: int  # of q and K
+    BLOCK_D: int  # this and the next three are `tiles.HeadBlocks`
+    BLOCK_TAIL: int
+    BLOCK_DV: int
+    LATENT: bool
+    HEAD_DIM_V: int  # of V and the output
     WHOLE_PAGES: bool  # BLOCK_N is a multiple of the page size
     BLOCK_M: int  # packed query rows in a tile
     BLOCK_N: int  # keys in a block
@@ -166,8 +171,8 @@ class AttendConstants(NamedTuple):
 
 
 class CombineConstants(NamedTuple):
-    HEAD_DIM: int
-    BLOCK_D: int
+    HEAD_DIM_V: int
+    BLOCK_DV: int
     VECTORS: int  # heads' worth of partial results that a program loads at once
     INVARIANT: bool
     PDL: bool
@@ -177,6 +182,8 @@ class CombineConstants(NamedTuple):
 class AppendConstants(NamedTuple):
     HEAD_DIM: int
     BLOCK_D: int
+    HEAD_DIM_V: int
+    BLOCK_DV: int
     TOKENS: int
     HEADS: int
     LARGEST: float  # that the cache can hold
@@ -184,7 +191,7 @@ class AppendConstants(NamedTuple):
 
 
 class MergeConstants(NamedTuple):
-    HEAD_DIM: int
-    BLOCK_D: int
+    HEAD_DIM_V: int
+    BLOCK_DV: int
     BLOCK_M: int
     PDL: bool

@@ -106,7 +106,7 @@ def _combine_queue(
         pdl_wait(C.PDL)
 
         state, scale, vectors = (
-            empty_softmax(BLOCK_M, C.BLOCK_D),
+            empty_softmax(BLOCK_M, C.BLOCK_DV),
             scale_of(v_scale),
             vector_of(tile, splits, kv_head, row),
         )
@@ -136,7 +136,7 @@ def _merge_stored(
 @triton.jit
 def _clear_padding(out: HeadTensor, lse: Lse, sizes: GqaSizes, first_token: tl.tensor, C: CombineConstants) -> None:
     heads = sizes.heads * sizes.group
-    zeros, no_lse = tl.zeros([C.VECTORS, C.BLOCK_D], tl.float32), tl.full([C.VECTORS], -INF, tl.float32)
+    zeros, no_lse = tl.zeros([C.VECTORS, C.BLOCK_DV], tl.float32), tl.full([C.VECTORS], -INF, tl.float32)
     for token in range(first_token + tl.program_id(0), sizes.tokens, tl.num_programs(0)):
         pdl_wait(C.PDL)
         for first in range(0, heads, C.VECTORS):

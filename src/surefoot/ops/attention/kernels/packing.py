@@ -32,37 +32,39 @@ def unpack(row: tl.tensor, tile: Tile, kv_head: tl.tensor, sizes: GqaSizes) -> P
 
 
 @triton.jit
-def load_vectors(starts: tl.tensor, valid: tl.tensor, C: AttendConstants) -> tl.tensor:
-    """One head's vector from each address, padded with zeros to BLOCK_D. Invalid rows are all zeros."""
-    pointers, mask = _vectors(starts, valid, C)
+def load_vectors(starts: tl.tensor, valid: tl.tensor, DIM: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """A vector of DIM from each address, cut or padded with zeros to BLOCK. Invalid rows are all zeros."""
+    pointers, mask = _vectors(starts, valid, DIM, BLOCK)
     return tl.load(pointers, mask=mask, other=0.0)
 
 
 @triton.jit
-def store_vectors(starts: tl.tensor, values: tl.tensor, valid: tl.tensor, C: AttendConstants) -> None:
-    pointers, mask = _vectors(starts, valid, C)
+def store_vectors(starts: tl.tensor, values: tl.tensor, valid: tl.tensor, DIM: tl.constexpr) -> None:
+    pointers, mask = _vectors(starts, valid, DIM, values.shape[-1])
     tl.store(pointers, values, mask=mask)
 
 
 @triton.jit
-def _vectors(starts: tl.tensor, valid: tl.tensor, C: AttendConstants) -> tuple[tl.tensor, tl.tensor]:
-    dims = tl.arange(0, C.BLOCK_D)
+def _vectors(
+    starts: tl.tensor, valid: tl.tensor, DIM: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    dims = tl.arange(0, BLOCK)
     mask = tl.expand_dims(valid, -1)
-    if C.HEAD_DIM < C.BLOCK_D:
-        mask = mask & (dims < C.HEAD_DIM)
+    if DIM < BLOCK:
+        mask = mask & (dims < DIM)
     return tl.expand_dims(starts, -1) + dims, mask
 
 
 @triton.jit
-def load_rows(tensor: HeadTensor, rows: PackedRows, C: AttendConstants) -> tl.tensor:
-    return load_vectors(tensor.base + rows.token * tensor.token_stride + rows.head * tensor.head_stride, rows.valid, C)
+def row_starts(tensor: HeadTensor, rows: PackedRows) -> tl.tensor:
+    return tensor.base + rows.token * tensor.token_stride + rows.head * tensor.head_stride
 
 
 @triton.jit
 def store_result(
     out: HeadTensor, lse: Lse, rows: PackedRows, values: tl.tensor, lse2: tl.tensor, C: AttendConstants
 ) -> None:
-    store_vectors(out.base + rows.token * out.token_stride + rows.head * out.head_stride, values, rows.valid, C)
+    store_vectors(row_starts(out, rows), values, rows.valid, C.HEAD_DIM_V)
     if is_given(lse.base):
         store_lse(lse, rows, lse2)
 

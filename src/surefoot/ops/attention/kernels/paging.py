@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 
 from surefoot.ops.attention.kernels.arguments import AttendConstants, BlockTable, CacheTensor, Scale
-from surefoot.ops.attention.kernels.packing import load_vectors
 from surefoot.ops.attention.kernels.scheduler import WorkItem
 from surefoot.ops.attention.kernels.worklist import Tile
 from surefoot.runtime.kernels.common import fast_div, load_or, prefetch
@@ -53,10 +52,10 @@ def addresses(cache: CacheTensor, pages: tl.tensor, slots: tl.tensor, head: tl.t
 
 
 @triton.jit
-def load_block(
-    cache: CacheTensor, pages: tl.tensor, slots: tl.tensor, head: tl.tensor, valid: tl.tensor, C: AttendConstants
-) -> tl.tensor:
-    return load_vectors(addresses(cache, pages, slots, head), valid, C)
+def is_view(v: CacheTensor, k: CacheTensor) -> tl.tensor:
+    """Whether V is K's first columns."""
+    same_strides = (v.page_stride == k.page_stride) & (v.slot_stride == k.slot_stride)
+    return (v.base.to(tl.int64) == k.base.to(tl.int64)) & same_strides & (v.head_stride == k.head_stride)
 
 
 @triton.jit
@@ -71,7 +70,8 @@ def prefetch_kv(
         pages, slots = locate(table, tile, keys, look_up_pages(table, tile, keys, C, ".cg"))
         for dim in tl.static_range(0, C.HEAD_DIM, LINE):
             prefetch(addresses(k, pages, slots, item.kv_head) + dim)
-            prefetch(addresses(v, pages, slots, item.kv_head) + dim)
+            if dim < C.HEAD_DIM_V:
+                prefetch(addresses(v, pages, slots, item.kv_head) + dim)
 
 
 @triton.jit

@@ -19,7 +19,7 @@ def partial_vectors(item: WorkItem, row: tl.tensor, index: tl.tensor) -> tl.tens
 def store_partials(
     work: WorkList, vectors: tl.tensor, state: SoftmaxState, valid: tl.tensor, C: AttendConstants
 ) -> None:
-    store_vectors(work.partial_out + vectors * C.HEAD_DIM, state.acc, valid, C)
+    store_vectors(work.partial_out + vectors * C.HEAD_DIM_V, state.acc, valid, C.HEAD_DIM_V)
     store_sums(work, vectors, state, valid)
 
 
@@ -32,5 +32,6 @@ def store_sums(work: WorkList, vectors: tl.tensor, state: SoftmaxState, valid: t
 @triton.jit
 def load_partials(work: WorkList, vectors: tl.tensor, valid: tl.tensor, C: CombineConstants) -> SoftmaxState:
     """Those that are not valid are empty."""
-    acc, sums = load_vectors(work.partial_out + vectors * C.HEAD_DIM, valid, C), work.partial_sums + 2 * vectors
+    acc = load_vectors(work.partial_out + vectors * C.HEAD_DIM_V, valid, C.HEAD_DIM_V, C.BLOCK_DV)
+    sums = work.partial_sums + 2 * vectors
     return SoftmaxState(acc, tl.load(sums, mask=valid, other=0.0), tl.load(sums + 1, mask=valid, other=EMPTY_MAX))

@@ -141,6 +141,10 @@ def _write_tiles(
         row_stop = tl.minimum(row_start + params.block_m, queries.length * batch.group)
         position = keys - queries.length
         key_stop = tl.where(mask_args.causal != 0, tl.maximum(position + tl.cdiv(row_stop, batch.group), 0), keys)
+        if is_given(mask_args.key_stops):
+            offsets = Span(row_start // batch.group, tl.cdiv(row_stop, batch.group) - row_start // batch.group)
+            furthest_stop = _greatest(mask_args.key_stops + queries.start, offsets, valid)
+            key_stop = _clamp(furthest_stop, key_stop, keys)
         key_start = _clamp(position + row_start // batch.group + 1 - mask_args.window, 0, key_stop)
 
         tile = Tile(request, queries.start, position, kv_start, row_start, row_stop, key_start, key_stop)
@@ -262,6 +266,15 @@ def _keys(batch: Requests, request: tl.tensor, valid: tl.tensor) -> tl.tensor:
 @triton.jit
 def _optional(values: tl.tensor, request: tl.tensor, valid: tl.tensor) -> tl.tensor:
     return tl.load(values + request, mask=tl.where(is_given(values), valid, False), other=0)
+
+
+@triton.jit
+def _greatest(values: tl.tensor, spans: Span, valid: tl.tensor) -> tl.tensor:
+    """In each span of values, and at least 0."""
+    lengths, greatest = tl.where(valid, spans.length, 0), tl.zeros_like(spans.start)
+    for index in tl.range(0, tl.max(lengths), loop_unroll_factor=4):
+        greatest = tl.maximum(greatest, tl.load(values + spans.start + index, mask=index < lengths, other=0))
+    return greatest
 
 
 @triton.jit

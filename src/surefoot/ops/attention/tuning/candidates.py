@@ -47,7 +47,7 @@ def tile_candidates(
         else:
             variants = backend.declare(spec, with_tile(tilings, queue, tile), gpu)
             # The default brings the kernels that all share, so that no trial has to compile them.
-            kernels = (getattr(variants, queue),) if changes else variants
+            kernels = (getattr(variants, queue),) if changes else backend.loaded_by_default(spec, gpu)
             bound = shared_bytes(tile, spec, gpu) if isinstance(tile, Tiling) else 0
             found[Candidate(name, kernels, None, _drawback(tile, default, spec), bound)] = tile
     return found

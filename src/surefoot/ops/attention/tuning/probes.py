@@ -11,6 +11,7 @@ from surefoot.devices import gpu_of
 from surefoot.errors import SurefootError
 from surefoot.ops.attention.backends.base import AttentionBackend, Call
 from surefoot.ops.attention.backends.tensors import Scaled
+from surefoot.ops.attention.backends.tiles import head_blocks
 from surefoot.ops.attention.backends.torch_backend import TorchBackend
 from surefoot.ops.attention.backends.workspace import lay_out
 from surefoot.ops.attention.batch import Batch
@@ -51,7 +52,9 @@ class Probe:
 
     def __init__(self, spec: AttentionSpec, step: Step, device: torch.device, hint: int | None = None) -> None:
         """A ``hint`` of 1 sends any step to the decode kernel."""
-        shrink = max(1, _POOL_KEYS * 2 * spec.kv_heads * spec.head_dim * spec.cache_dtype.itemsize // _POOL_BYTES)
+        is_latent = head_blocks(spec).is_latent
+        width = spec.head_dim + (0 if is_latent else spec.value_dim)
+        shrink = max(1, _POOL_KEYS * spec.kv_heads * width * spec.cache_dtype.itemsize // _POOL_BYTES)
         news = [new for count, new, _ in step for _ in range(count)]
         totals = [max(new, total // shrink) for count, new, total in step for _ in range(count)]
         taken = accumulate(ceil_div(total, spec.page_size or 1) * (spec.page_size or 1) for total in totals)
@@ -72,13 +75,14 @@ class Probe:
 
         random = functools.partial(torch.randn, dtype=spec.dtype, device=device)
         q = random(sum(news), spec.q_heads, spec.head_dim)
-        self._out, self._tolerance = torch.empty_like(q), _TOLERANCES[spec.dtype]
+        self._out, self._tolerance = q.new_empty(*q.shape[:2], spec.value_dim), _TOLERANCES[spec.dtype]
         sinks, slopes = (torch.rand(spec.q_heads, device=device) / 8 if on else None for on in (spec.sinks, spec.alibi))
-        pools = (random(2, *shape, spec.kv_heads, spec.head_dim).to(spec.cache_dtype) for _ in range(self.layers))
-        self._calls = [
-            Call(q, Scaled(k, 1.0, None), Scaled(v, 1.0, None), self._out, None, spec.head_dim**-0.5, sinks, slopes)
-            for k, v in pools
-        ]
+        self._calls = []
+        for _ in range(self.layers):
+            k = random(*shape, spec.kv_heads, spec.head_dim).to(spec.cache_dtype)
+            v = k[..., : spec.value_dim] if is_latent else random(*k.shape[:3], spec.value_dim).to(k.dtype)
+            cache = Scaled(k, 1.0, None), Scaled(v, 1.0, None)
+            self._calls.append(Call(q, *cache, self._out, None, spec.head_dim**-0.5, sinks, slopes))
         self.bind(TorchBackend(lay_out(spec, LIMITS, gpu_of(device)), device), 0)(0)
         self._expected = self._out.clone()
 

@@ -12,7 +12,7 @@ from surefoot.devices import Gpu, gpu_of
 from surefoot.ops.attention.backends import BACKENDS
 from surefoot.ops.attention.backends.worklist_backend import WorkListBackend
 from surefoot.ops.attention.backends.workspace import lay_out
-from surefoot.ops.attention.spec import AttentionSpec
+from surefoot.ops.attention.spec import AttentionSpec, describe_heads
 from surefoot.ops.attention.tuning import probes
 from surefoot.ops.attention.tuning.candidates import DEFAULT, QUEUES, AnyTilings, tile_candidates, with_tile
 from surefoot.runtime.backends import Measured
@@ -39,7 +39,7 @@ class _ForSpec:
     def bucket(self) -> str:
         spec = self.spec
         facts = {
-            f"{spec.q_heads}/{spec.kv_heads} heads of {spec.head_dim}": True,
+            describe_heads(spec): True,
             "/".join(map(checks.dtype_name, dict.fromkeys((spec.dtype, spec.cache_dtype)))): True,
             f"pages of {spec.page_size}" if spec.page_size else "dense": True,
             f"window up to {next_power_of_2(spec.window or 1)}": spec.window,
@@ -92,8 +92,7 @@ class BackendSubject(_ForSpec):
             unsupported_reason = "it waits for the GPU, so a server could not capture it in a graph"
         if unsupported_reason:
             return Candidate(name, unsupported_reason=unsupported_reason)
-        backend = _TILED[name]
-        return Candidate(name, backend.declare(self.spec, backend.default_tilings(self.spec, self.gpu), self.gpu))
+        return Candidate(name, _TILED[name].loaded_by_default(self.spec, self.gpu))
 
     def try_out(self, default: str, candidate: str, device: torch.device) -> Trial:
         forget_stored()

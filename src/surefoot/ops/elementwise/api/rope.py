@@ -99,6 +99,8 @@ class Rope(engine.Elementwise):
             found = checks.dtype_name(cache.k.dtype)
             raise InputError(f"The cache is {found}; build the Rope with kv_dtype=torch.{found}.")
         checks.tensor("cache.k", cache.k, ("pages", "page_size", *k.shape[1:]), (cache.k.dtype,), self.device)
+        if cache.v.shape != cache.k.shape:
+            raise InputError("The cache's V has another head size than its K. Write it with KVCache.append.")
         checks.tensor("slots", slots, ("tokens",), (torch.int64, torch.int32), self.device)
         if slots.shape[0] > k.shape[0]:
             raise InputError(f"slots has {len(slots)} entries, and there are {len(k)} tokens.")

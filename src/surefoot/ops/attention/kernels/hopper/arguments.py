@@ -20,6 +20,7 @@ class HopperConstants(NamedTuple):
 
     HEAD_DIM: int
     BLOCK_D: int
+    HEAD_DIM_V: int
     BLOCK_M: int
     BLOCK_N: int
     SOFTCAP: bool

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from surefoot.ops.attention.kernels.arguments import GqaSizes, HeadTensor, Lse, ScoreArgs, WorkList
 from surefoot.ops.attention.kernels.hopper.arguments import HopperConstants
 from surefoot.ops.attention.kernels.hopper.shared_state import SharedState, load_state, store_state
-from surefoot.ops.attention.kernels.packing import store_lse, unpack
+from surefoot.ops.attention.kernels.packing import row_starts, store_lse, unpack
 from surefoot.ops.attention.kernels.partials import partial_vectors, store_sums
 from surefoot.ops.attention.kernels.scheduler import WorkItem
 from surefoot.ops.attention.kernels.softmax import SoftmaxState, add_sinks, lse2_of, merge_state, normalised
@@ -50,7 +50,7 @@ def epilogue(
         rounded = normalised(state, v_scale).to(out.base.dtype.element_ty)
         # The four threads that share a row trade elements, so that together they store whole 32-byte sectors.
         rounded = gl.convert_layout(rounded, gl.DotOperandLayout(0, state.acc.type.layout, 4))
-        _store_vectors(out.base + rows.token * out.token_stride + rows.head * out.head_stride, rounded, rows.valid)
+        _store_vectors(row_starts(out, rows), rounded, rows.valid)
         if is_given(to.lse.base):
             store_lse(to.lse, rows, lse2_of(state))
     else:
@@ -69,7 +69,7 @@ def _with_earlier_segments(state: SoftmaxState, index: gl.tensor, shared: Shared
 def _write_partial(state: SoftmaxState, item: WorkItem, index: gl.tensor, to: EpilogueArgs, C: HopperConstants) -> None:
     row = _rows_of(state, item)
     vectors, valid = partial_vectors(item, row, index), row < item.tile.row_stop
-    _store_vectors(to.work.partial_out + vectors * C.HEAD_DIM, state.acc, valid)
+    _store_vectors(to.work.partial_out + vectors * C.HEAD_DIM_V, state.acc, valid)
     store_sums(to.work, vectors, state, valid)
 
 
