@@ -3,13 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from enum import StrEnum
+from typing import TYPE_CHECKING
 
 import torch
 
 from surefoot import checks
 from surefoot.devices import Gpu
+from surefoot.ops import operator_of
 from surefoot.ops.limits import Limits
 from surefoot.ops.model import Model, Weights
+
+if TYPE_CHECKING:
+    from surefoot.ops.attention.exports import AttentionSpec
 
 VLLM_PAGE_SIZE = 16  # whatever its --block-size: it cuts larger blocks up
 _HOPPER, _FIRST_WITH_FP4 = 9, 10
@@ -45,6 +50,15 @@ def why_four_bits_stay(weights: Weights, model: Model, gpu: Gpu | None, is_backe
     if major == _HOPPER or model.batch_invariant or is_backend_named:
         return None
     return "Surefoot's 4-bit kernels are not tuned for this GPU"
+
+
+def why_attention_stays(spec: "AttentionSpec", gpu: Gpu) -> str | None:
+    """Why ``--attention-backend SUREFOOT`` leaves this spec, of MLA or of a vision tower, to vLLM."""
+    if spec.batch_invariant or gpu.capability // 10 < _HOPPER:
+        return None
+    if not operator_of(spec).backends["hopper"].fit(spec, gpu).unsupported_reason:
+        return None
+    return "vLLM's kernel is made for this GPU, and ours for these head sizes is the portable one"
 
 
 def vllm_dtype(model_type: str, stated: torch.dtype) -> torch.dtype:
