@@ -12,11 +12,15 @@ from surefoot.errors import InputError
 from surefoot.integrations.transformers.gradients import refusing_backward
 from surefoot.integrations.transformers.masks import ADVICE, Mask
 from surefoot.ops.attention.exports import (
+    MAX_HEAD_DIM,
+    MAX_QK_DIM,
     AttentionSpec,
     Batch,
     KVCache,
     PagedAttention,
     aligned,
+    are_head_sizes,
+    head_sizes,
     paged_attention,
 )
 from surefoot.ops.limits import limits_around
@@ -58,12 +62,12 @@ def attention_forward(
     batch_invariant: bool = False,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """The inputs are [batch, heads, tokens, head_dim]; the result is [batch, tokens, heads, head_dim]."""
+    """The inputs are [batch, heads, tokens, head_dim]; the result is [batch, tokens, heads, V's head_dim]."""
     _refuse_unsupported(dropout, options)
     mask = _mask_for(module, query, key, attention_mask, options)
     rows, heads, tokens, head_dim = query.shape
-    if head_dim % 8:
-        raise InputError(f"The model's head dim is {head_dim}, and Surefoot takes multiples of 8. {ADVICE}")
+    v_head_dim = value.shape[3]
+    _require_head_sizes(head_dim, v_head_dim)
     if key.dtype != query.dtype or value.dtype != query.dtype:  # under autocast, rotary embedding widens q and k
         query, key = query.to(value.dtype), key.to(value.dtype)
     q = query.transpose(1, 2).reshape(rows * tokens, heads, head_dim)
@@ -87,7 +91,7 @@ def attention_forward(
         spec = AttentionSpec(
             q_heads=heads,
             kv_heads=key.shape[1],
-            head_dim=head_dim,
+            **head_sizes(head_dim, v_head_dim),
             page_size=None,
             dtype=q.dtype,
             causal=mask.causal,
@@ -99,7 +103,7 @@ def attention_forward(
         out = _planned(mask, spec, q.device)(aligned(q), cache, scale=scaling, sinks=sinks)
     if torch.is_grad_enabled():
         out = refusing_backward(out, query, key, value)
-    return out.view(rows, tokens, heads, head_dim), None
+    return out.view(rows, tokens, heads, v_head_dim), None
 
 
 def _refuse_unsupported(dropout: float, options: dict[str, Any]) -> None:
@@ -108,6 +112,15 @@ def _refuse_unsupported(dropout: float, options: dict[str, Any]) -> None:
     for name, meaning in _UNSUPPORTED.items():
         if options.get(name) is not None and options[name] is not False:
             raise InputError(f"The model asks for {meaning} ({name}), which Surefoot does not support. {ADVICE}")
+
+
+def _require_head_sizes(head_dim: int, v_head_dim: int) -> None:
+    if not are_head_sizes(head_dim, v_head_dim):
+        own_v = f" ({v_head_dim} in V)" if v_head_dim != head_dim else ""
+        raise InputError(
+            f"The model's head dim is {head_dim}{own_v}, and Surefoot takes multiples of 8, up to {MAX_QK_DIM} in K "
+            f"and {MAX_HEAD_DIM} in V. {ADVICE}"
+        )
 
 
 def _mask_for(module: torch.nn.Module, query: Tensor, key: Tensor, mask: object, options: dict[str, Any]) -> Mask:
