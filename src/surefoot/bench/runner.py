@@ -17,7 +17,8 @@ from surefoot.tuning import timing
 
 _CANNOT_SERVE = "cannot serve"
 _PLANS = 16  # in the graph that times them
-_PACKAGES = {"fa3": "vllm", "pytorch": "torch"}  # by a name's first word, where that is not the package's name
+# By a name's first word, where that is not the package's name.
+_PACKAGES = {"fa3": "vllm", "flashmla": "vllm", "pytorch": "torch"}
 
 
 @dataclass

@@ -18,10 +18,14 @@ from surefoot.ops.attention.api.server import PagedAttention
 from surefoot.ops.attention.batch import Batch
 from surefoot.ops.attention.bench.case import AttentionCase
 from surefoot.ops.attention.spec import AttentionSpec
-from surefoot.ops.benchmark import Contender
+from surefoot.ops.benchmark import CannotServe, Contender
 from surefoot.ops.limits import Limits
 
 _FLASHINFER_WORKSPACE_BYTES = 394 << 20  # vLLM's default
+_FA3_MAX_HEAD_DIM = 256
+_FLASHMLA_SIZES = 576, 512, 64  # the only ones that it takes: of the latent, of V, and of a page
+
+_Builder = Callable[[AttentionCase], Contender | None]
 
 
 def surefoot(case: AttentionCase, batch_invariant: bool = False) -> Contender:
@@ -36,15 +40,20 @@ def surefoot_planned(case: AttentionCase, batch_invariant: bool = False) -> tupl
         q_heads=case.q_heads,
         kv_heads=case.kv_heads,
         head_dim=case.head_dim,
+        v_head_dim=workload.v_head_dim,
         page_size=workload.page_size,
         kv_dtype=workload.kv_dtype,
+        causal=workload.causal,
         window=workload.window,
         batch_invariant=batch_invariant,
     )
     requests, tokens = (2048, 32768) if workload.like_vllm else (256, 8192)
     limits = Limits(max_requests=max(requests, len(case.lengths)), max_tokens=max(tokens, len(case.q)))
     attention = PagedAttention(spec, limits, device=case.q.device)
-    batch = Batch(case.cu_seqlens_q, case.seq_lens, case.block_table, max_query_len=case.max_query_len)
+    starts = case.cu_seqlens_k[:-1] if workload.page_size is None else None
+    batch = Batch(
+        case.cu_seqlens_q, case.seq_lens, case.block_table, kv_starts=starts, max_query_len=case.max_query_len
+    )
     attention.plan(batch)
     return attention, batch
 
@@ -57,8 +66,7 @@ def surefoot_as_flash_attn(case: AttentionCase) -> Contender | None:
     if case.max_query_len == 1:
         options["cache_seqlens"], q = case.seq_lens, case.q[:, None]
         return lambda layer: flash_attn.flash_attn_with_kvcache(q, case.k[layer], case.v[layer], **options)[:, 0]
-    keys = case.pages.new_tensor([0, *accumulate(total for _, total in case.lengths)])
-    batch = case.cu_seqlens_q, keys, case.max_query_len, case.max_seq_len
+    batch = case.cu_seqlens_q, case.cu_seqlens_k, case.max_query_len, case.max_seq_len
     return lambda layer: flash_attn.flash_attn_varlen_func(case.q, case.k[layer], case.v[layer], *batch, **options)
 
 
@@ -73,9 +81,9 @@ def pytorch(case: AttentionCase) -> Contender:
     """Gathers the pages of each run of equal requests, and calls SDPA on them."""
     groups, request, device = [], 0, case.q.device
     for count, new, total in case.workload.requests:
-        first_page = max(0, total - new + 1 - (case.workload.window or total)) // case.workload.page_size
+        first_page = max(0, total - new + 1 - (case.workload.window or total)) // case.page_size
         pages = case.block_table[request : request + count, first_page : case.page_counts[request]]
-        keys = torch.arange(first_page * case.workload.page_size, total, device=device)
+        keys = torch.arange(first_page * case.page_size, total, device=device)
         distance = torch.arange(total - new, total, device=device)[:, None] - keys
         visible = (distance >= 0) & (distance < (case.workload.window or total))
         causal = new == total and not case.workload.window
@@ -97,41 +105,93 @@ def pytorch(case: AttentionCase) -> Contender:
 
 
 def flash_attention_3(case: AttentionCase, splits: int = 0) -> Contender:
-    """With ``splits`` at 0 it chooses how many. One is its way to batch invariance."""
-    from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
+    """With ``splits`` at 0 it chooses how many. One is its way to batch invariance.
 
-    workload = case.workload
-    schedule = get_scheduler_metadata(
-        len(case.lengths),
-        case.max_query_len,
-        case.max_seq_len,
-        *workload.heads,
-        case.seq_lens,
-        qkv_dtype=workload.kv_dtype,
-        cu_seqlens_q=case.cu_seqlens_q,
-        page_size=workload.page_size,
-        causal=True,
-        window_size=_window_pair(case),
-        num_splits=splits,
-    )
-    descale = _unit_scales(case) if case.workload.has_fp8_cache else None
+    Over ragged K and V it plans inside the timed call, as it does in vLLM.
+    """
+    workload, value_dim = case.workload, case.workload.value_dim
+    if workload.latent and workload.has_fp8_cache:
+        raise CannotServe("vLLM gives it no latent in fp8")
+    if not workload.latent and case.head_dim > _FA3_MAX_HEAD_DIM:
+        raise CannotServe(f"its head dims end at {_FA3_MAX_HEAD_DIM}")
+    from vllm.vllm_flash_attn import flash_attn_varlen_func
+
+    q, q_v, k, v = case.q.to(workload.kv_dtype), None, case.k, case.v  # with an fp8 cache it takes only an fp8 query
+    if workload.latent:  # its q and K are the rotated columns. It multiplies the rest of the query by V
+        q, q_v, k = q[..., value_dim:], q[..., :value_dim], [layer[..., value_dim:] for layer in k]
+    keys: dict[str, Tensor]
+    if workload.page_size is None:
+        k, v, keys = [layer[0] for layer in k], [layer[0] for layer in v], {"cu_seqlens_k": case.cu_seqlens_k}
+    else:
+        schedule = _fa3_schedule(case, q.shape[-1], splits)
+        keys = {"seqused_k": case.seq_lens, "block_table": case.block_table, "scheduler_metadata": schedule}
+    descale = _unit_scales(case) if workload.has_fp8_cache else None
     attend = functools.partial(
         flash_attn_varlen_func,
-        case.q.to(workload.kv_dtype),  # with an fp8 cache it takes only an fp8 query
+        q,
+        q_v=q_v,
         max_seqlen_q=case.max_query_len,
         cu_seqlens_q=case.cu_seqlens_q,
         max_seqlen_k=case.max_seq_len,
-        seqused_k=case.seq_lens,
-        block_table=case.block_table,
-        causal=True,
+        softmax_scale=case.scale,
+        causal=workload.causal,
         window_size=list(_window_pair(case)),
-        scheduler_metadata=schedule,
         num_splits=splits,
         fa_version=3,
         out=case.out,
+        **keys,
         **dict.fromkeys(("q_descale", "k_descale", "v_descale"), descale),
     )
-    return _into_out(case, attend)
+
+    def run(layer: int) -> Tensor:
+        attend(k[layer], v[layer])
+        return case.out
+
+    return run
+
+
+def _fa3_schedule(case: AttentionCase, head_dim: int, splits: int) -> Any:
+    from vllm.vllm_flash_attn import get_scheduler_metadata
+
+    return get_scheduler_metadata(
+        len(case.lengths),
+        case.max_query_len,
+        case.max_seq_len,
+        case.q_heads,
+        case.kv_heads,
+        head_dim,
+        case.seq_lens,
+        qkv_dtype=case.workload.kv_dtype,
+        headdim_v=case.workload.value_dim,
+        cu_seqlens_q=case.cu_seqlens_q,
+        page_size=case.page_size,
+        causal=case.workload.causal,
+        window_size=_window_pair(case),
+        num_splits=splits,
+    )
+
+
+def flash_mla(case: AttentionCase) -> Contender | None:
+    """Its 16-bit kernel plans in its first call, which is the one that is checked and not timed."""
+    workload, requests = case.workload, len(case.lengths)
+    if not workload.latent:
+        return None
+    if (case.head_dim, workload.value_dim, workload.page_size) != _FLASHMLA_SIZES or workload.window:
+        raise CannotServe("it takes a latent of {}, a V of {}, pages of {} and no window".format(*_FLASHMLA_SIZES))
+    if len(case.q) != requests * case.max_query_len:
+        raise CannotServe("every request must have as many new tokens as the others")
+    from vllm.v1.attention.ops import flashmla
+
+    q = case.q.to(workload.kv_dtype).unflatten(0, (requests, -1))  # with an fp8 cache it takes only an fp8 query
+    batch = case.block_table, case.seq_lens, workload.value_dim
+    options: dict[str, Any] = {"softmax_scale": case.scale, "causal": workload.causal}
+    if workload.has_fp8_cache:
+        attend, rows = flashmla.flash_mla_with_kvcache_fp8, case.max_query_len * case.q_heads // case.kv_heads
+        plan = flashmla.get_mla_metadata_dense_fp8(case.seq_lens, rows, case.kv_heads)
+        options |= dict.fromkeys(("descale_q", "descale_k"), torch.ones(1, device=q.device))
+    else:
+        attend, plan = flashmla.flash_mla_with_kvcache, flashmla.get_mla_metadata()
+    return lambda layer: attend(q, case.k[layer], *batch, *plan, **options)[0].flatten(0, 1)
 
 
 def vllm_triton(case: AttentionCase) -> Contender:
@@ -148,7 +208,7 @@ def vllm_triton(case: AttentionCase) -> Contender:
         max_seqlen_q=case.max_query_len,
         seqused_k=case.seq_lens,
         max_seqlen_k=case.max_seq_len,
-        softmax_scale=case.head_dim**-0.5,
+        softmax_scale=case.scale,
         causal=True,
         window_size=_window_pair(case),
         block_table=case.block_table,
@@ -181,7 +241,7 @@ def flashinfer_persistent(case: AttentionCase) -> Contender | None:
     if case.workload.window or case.workload.has_fp8_cache or case.head_dim != 128:
         return None
     wrapper = flashinfer.BatchAttention("NHD")
-    shape = (*case.workload.heads, case.head_dim, case.workload.page_size)
+    shape = (*case.workload.heads, case.head_dim, case.page_size)
     wrapper.plan(case.cu_seqlens_q, _page_edges(case), case.pages, case.seq_lens, *shape, causal=True)
     return _into_out(case, lambda k, v: wrapper.run(case.q, (k, v), out=case.out))
 
@@ -192,29 +252,34 @@ def flashinfer_xqa(case: AttentionCase) -> Contender | None:
     if case.max_query_len > 1 or case.workload.has_fp8_cache:
         return None
     batch = (_flashinfer_workspace(case), case.block_table, case.seq_lens, case.max_seq_len)
-    options = {"bmm1_scale": case.head_dim**-0.5, "window_left": _window_pair(case)[0], "out": case.out}
+    options = {"bmm1_scale": case.scale, "window_left": _window_pair(case)[0], "out": case.out}
     return _into_out(case, lambda k, v: xqa_batch_decode_with_kv_cache(case.q, (k, v), *batch, **options))
 
 
-CONTENDERS: dict[str, Callable[[AttentionCase], Contender | None]] = {
+def _if_plain(build: _Builder) -> _Builder:
+    return lambda case: build(case) if case.workload.is_plain else None
+
+
+CONTENDERS: dict[str, _Builder] = {
     "surefoot": surefoot,
     "surefoot-invariant": functools.partial(surefoot, batch_invariant=True),
-    "surefoot-as-flashinfer": surefoot_as_flashinfer,
-    "surefoot-as-flash-attn": surefoot_as_flash_attn,
+    "surefoot-as-flashinfer": _if_plain(surefoot_as_flashinfer),
+    "surefoot-as-flash-attn": _if_plain(surefoot_as_flash_attn),
     "fa3": flash_attention_3,
     "fa3-one-split": functools.partial(flash_attention_3, splits=1),
-    "vllm-triton": vllm_triton,
-    "flashinfer": functools.partial(flashinfer_paged, backend="fa2"),
-    "flashinfer-fa3": functools.partial(flashinfer_paged, backend="fa3"),
-    "flashinfer-persistent": flashinfer_persistent,
-    "flashinfer-xqa": flashinfer_xqa,
-    "pytorch": pytorch,
+    "flashmla": flash_mla,
+    "vllm-triton": _if_plain(vllm_triton),
+    "flashinfer": _if_plain(functools.partial(flashinfer_paged, backend="fa2")),
+    "flashinfer-fa3": _if_plain(functools.partial(flashinfer_paged, backend="fa3")),
+    "flashinfer-persistent": _if_plain(flashinfer_persistent),
+    "flashinfer-xqa": _if_plain(flashinfer_xqa),
+    "pytorch": _if_plain(pytorch),
 }
 
 
 def _through_wrapper(case: AttentionCase, wrapper: Any, *qo_indptr: Tensor) -> Contender:
     """For FlashInfer's paged wrappers. The decode one takes no ``qo_indptr``."""
-    page_size = case.workload.page_size
+    page_size = case.page_size
     wrapper.plan(
         *qo_indptr,
         _page_edges(case),
