@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict
 
-from surefoot.bench import summary
+from surefoot.bench import summary, workloads
 from surefoot.bench.runner import Result, Timing
 
 
@@ -43,3 +43,31 @@ def test_it_compares_each_case_with_its_own_best_rival(capsys):
 
 def test_saved_lines_are_read_back():
     assert list(summary.read(json.dumps(asdict(each)) for each in RESULTS)) == RESULTS
+
+
+def printed(capsys, results):
+    summary.print_summaries(results)
+    return " ".join(capsys.readouterr().out.split())
+
+
+def test_mla_is_compared_with_the_better_of_its_rivals_in_each_case(capsys):
+    results = [
+        result("mla-decode-h16-1x4k", surefoot=Timing(10.0), fa3=Timing(20.0), flashmla=Timing(30.0)),
+        result("mla-decode-h64-64x4k", surefoot=Timing(100.0), fa3=Timing(90.0), flashmla=Timing(72.0)),
+        result("mla-fp8-h16-1x4k", surefoot=Timing(10.0), fa3=Timing(problem="cannot serve"), flashmla=Timing(11.0)),
+    ]
+    out = printed(capsys, results)
+    assert "group compared speed-up lowest" in out
+    assert "mla-decode 2 of 2 1.20 0.72 mla-fp8 1 of 1 1.10 1.10" in out
+
+
+def test_the_speculative_sweep_names_every_cliff_and_nothing_else(capsys):
+    names = [entry.workload.name for entry in workloads.select(["speculative*"])]
+    times = [104.0, 50.0, *range(106, 118)]
+    results = [result(name, surefoot=Timing(us), fa3=Timing(100.0)) for name, us in zip(names, times, strict=False)]
+    out = printed(capsys, results)
+    assert "12 of 14 cases take over 1.05 times as long" in out
+    assert [word for word in out.split() if word in names] == names[13:1:-1]
+    assert printed(capsys, results[:2]).endswith(
+        "0 of 2 cases take over 1.05 times as long as the fastest rival, in µs."
+    )

@@ -15,7 +15,7 @@ from rich.table import Table
 
 from surefoot.bench import report, workloads
 from surefoot.bench.runner import Result, Timing
-from surefoot.ops.benchmark import OURS
+from surefoot.ops.benchmark import OURS, Workload
 
 _INVARIANT = f"{OURS}-invariant"
 _WORST_CASES = 10
@@ -35,9 +35,11 @@ def print_summaries(results: Sequence[Result], to_stderr: bool = False) -> None:
         for result in timed:
             rows[row_of[result.case]].append(result)
         if rows:
-            console.print(_LEGEND, _means(rows), sep="\n")
-        if compared := [result for result in timed if _speed_up(result)]:
-            console.print("\nThe cases with the lowest speed-up, in µs.", _worst(compared), sep="\n")
+            by_group = all(row_of[workload.name] == workload.group for workload in suite.workloads)
+            console.print(_LEGEND, _means("group" if by_group else "tokens", rows), sep="\n")
+        compared = sorted(filter(_speed_up, timed), key=lambda result: _speed_up(result) or 0)
+        if compared:
+            console.print(*_slowest(compared, suite.workloads[0]), sep="\n")
 
 
 def read(lines: Iterable[str]) -> Iterator[Result]:
@@ -45,7 +47,7 @@ def read(lines: Iterable[str]) -> Iterator[Result]:
         yield Result(**fields | {"timings": {name: Timing(**each) for name, each in fields["timings"].items()}})
 
 
-def _means(rows: dict[str, list[Result]]) -> Table:
+def _means(first_heading: str, rows: dict[str, list[Result]]) -> Table:
     mean = statistics.geometric_mean
     columns: Sequence[tuple[str, Callable[[Result], float | None], Callable[[list[float]], float]]] = (
         ("speed-up", _speed_up, mean),
@@ -56,7 +58,7 @@ def _means(rows: dict[str, list[Result]]) -> Table:
         ("host µs", _host_time, statistics.median),
         ("highest", _host_time, max),
     )
-    table = _table("tokens", "compared", *(heading for heading, _, _ in columns))
+    table = _table(first_heading, "compared", *(heading for heading, _, _ in columns))
     for label, results in rows.items():
         figures = (([*filter(None, map(measure, results))], combine) for _, measure, combine in columns)
         compared = f"{sum(_speed_up(result) is not None for result in results)} of {len(results)}"
@@ -64,9 +66,21 @@ def _means(rows: dict[str, list[Result]]) -> Table:
     return table
 
 
-def _worst(results: Sequence[Result]) -> Table:
+def _slowest(results: Sequence[Result], workload: Workload) -> Iterator[str | Table]:
+    """Of results that begin with the slowest: a few, or all past the ``cliff`` of a suite whose workloads have one."""
+    if cliff := getattr(workload, "cliff", None):
+        slow = [result for result in results if _times(result)[OURS] > cliff * min(_rivals_times(result).values())]
+        yield f"\n{len(slow)} of {len(results)} cases take over {cliff} times as long as the fastest rival, in µs."
+    else:
+        slow = list(results[:_WORST_CASES])
+        yield "\nThe cases with the lowest speed-up, in µs."
+    if slow:
+        yield _beside_fastest(slow)
+
+
+def _beside_fastest(results: Sequence[Result]) -> Table:
     table = _table("case", OURS, "fastest rival", "its time", "time relative to it")
-    for result in sorted(results, key=lambda result: _speed_up(result) or 0)[:_WORST_CASES]:
+    for result in results:
         ours, rivals = _times(result)[OURS], _rivals_times(result)
         name = min(rivals, key=rivals.__getitem__)
         table.add_row(result.case, f"{ours:.1f}", name, f"{rivals[name]:.1f}", f"{ours / rivals[name]:.2f}")
