@@ -80,6 +80,33 @@ _NEMOTRON_3_NANO = {
         "ignore": ["lm_head", "*conv1d*", "*.gate"],
     },
 }
+_DEEPSEEK_V2_LITE = {
+    "architectures": ["DeepseekV2ForCausalLM"],
+    "model_type": "deepseek_v2",
+    "dtype": "bfloat16",
+    "vocab_size": 102_400,
+    "max_position_embeddings": 163_840,
+    "hidden_size": 2048,
+    "intermediate_size": 10944,
+    "num_hidden_layers": 27,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "q_lora_rank": None,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 64,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1408,
+    "n_group": 1,
+    "topk_group": 1,
+    "topk_method": "greedy",
+    "norm_topk_prob": False,
+    "routed_scaling_factor": 1.0,
+}
 
 MODELS: dict[str, dict[str, Any]] = {
     "qwen3-8b": _QWEN3 | _8B,
@@ -89,6 +116,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "llama-70b-nvfp4": _64_HEADS | _LLAMA_70B | {"quantization_config": _NVFP4},
     "qwen3-30b-a3b-nvfp4": _QWEN3 | _30B_A3B | {"quantization_config": _NVFP4},
     "gpt-oss-20b": _64_HEADS | _GPT_OSS_20B,
+    "deepseek-v2-lite": _DEEPSEEK_V2_LITE,
 }
 #: Two engines of these do not fit in 80 GB.
 LARGE = frozenset(("llama-70b-nvfp4",))

@@ -50,7 +50,7 @@ def arguments_for(config: Mapping[str, Any], sizes: Sizes) -> dict[str, Any]:
     """With little more cache than the runs need, so that several engines fit."""
     longest, most = sizes.prefill + _PAGE, max(sizes.requests)
     tokens = max(longest, most * (sizes.prompt + sizes.long + _PAGE)) * 5 // 4  # vLLM's blocks may be larger
-    token_bytes = 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"] * _CACHE_ITEMSIZE
+    token_bytes = config["num_hidden_layers"] * _cached_columns(config) * _CACHE_ITEMSIZE
     return {
         "max_model_len": longest,
         "max_num_seqs": most,
@@ -59,6 +59,13 @@ def arguments_for(config: Mapping[str, Any], sizes: Sizes) -> dict[str, Any]:
         "gpu_memory_utilization": 0.05,  # only checked against the free memory
         "kv_cache_memory_bytes": tokens * token_bytes,
     }
+
+
+def _cached_columns(config: Mapping[str, Any]) -> int:
+    """Of one token in one layer: MLA's latent, or else K and V."""
+    if "kv_lora_rank" in config:
+        return int(config["kv_lora_rank"] + config["qk_rope_head_dim"])
+    return int(2 * config["num_key_value_heads"] * config["head_dim"])
 
 
 def race(engines: Mapping[str, Engine], sizes: Sizes, repeats: int) -> Iterator[tuple[str, dict[str, float]]]:
