@@ -172,10 +172,10 @@ def test_any_cache_is_appended_to_in_place(head_dim, stride):
 
 
 def test_padding_hides_no_difference_in_head_dims():
-    q, k, v = randn(1, 2, 4, 100), randn(1, 2, 4, 100), randn(1, 2, 4, 98)
-    for name, tensors in {"v": (q, k, v), "q": (v, k, k)}.items():
+    wide, narrow = randn(1, 2, 4, 100), randn(1, 2, 4, 98)
+    for name, tensors in {"q": (narrow, wide, wide), "v": (wide, wide, wide, wide, narrow)}.items():
         with pytest.raises(sf.InputError, match=f"{name} has shape"):
-            flash_attn_with_kvcache(*tensors)
+            flash_attn_with_kvcache(*tensors, cache_seqlens=0)
 
 
 @on_each_backend

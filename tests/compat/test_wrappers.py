@@ -227,7 +227,7 @@ def test_a_prefill_graph_follows_later_plans(is_paged):
         ({"packed_custom_mask": torch.ones(1)}, "packed_custom_mask"),
         ({"prefix_len_ptr": torch.ones(1)}, "prefix_len_ptr"),
         ({"window_left": 3, "causal": False}, "window_left"),
-        ({"head_dim_vo": 32}, "head_dim_vo"),
+        ({"head_dim_vo": 36}, "v_head_dim is 36"),
         ({"o_data_type": torch.float32}, "o_data_type"),
         ({"q_data_type": torch.float8_e4m3fn}, "q_data_type"),
     ],

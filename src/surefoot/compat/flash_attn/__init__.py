@@ -1,7 +1,8 @@
 """The forward calls of ``flash-attn`` 2.8, with the keywords that FlashAttention-3, vLLM and SGLang add to them.
 
 These calls have no planning step, so each one plans for itself. K and V are read where they lie, unless their head dim
-is no multiple of 8 or their last stride is not 1.
+is no multiple of 8 or their last stride is not 1. As in FlashAttention-3, V may have a head dim of its own, which the
+output then has.
 """
 
 from typing import Any
@@ -53,7 +54,7 @@ def flash_attn_func(
     options = options_of(softmax_scale, window_of(window_size, causal), softcap, alibi_slopes, num_splits, others)
     cache, table = cache_of("k", k, v), count_to(len(q), q.device)[:, None]
     requests = Requests(_dense_edges(q), None, table.new_full((len(q),), k.shape[1]), table, None, q.shape[1], False)
-    result = _results(q, cache, requests, options, out, return_attn_probs or return_softmax_lse)
+    result = _results(q, v, cache, requests, options, out, return_attn_probs or return_softmax_lse)
     return (*result, q.new_empty(0)) if return_attn_probs else result
 
 
@@ -114,7 +115,7 @@ def flash_attn_varlen_func(
     cache = cache_of("k", k, v, takes_fp8=all(others.get(name) is None for name in DESCALES))
     checks.tensor("q", q, ("tokens", "q_heads", k.shape[3]), checks.FLOATS if k.itemsize == 1 else (k.dtype,), k.device)
     requests = Requests(queries, firsts, ends, table, starts, _bound("max_seqlen_q", max_seqlen_q, len(q)), True)
-    result = _results(q, cache, requests, options, out, wants_lse)
+    result = _results(q, v, cache, requests, options, out, wants_lse)
     return (*result, q.new_empty(0)) if return_attn_probs else result
 
 
@@ -178,14 +179,14 @@ def flash_attn_with_kvcache(
         if cache_seqlens is None or k is None or v is None:
             raise InputError("k, v and cache_seqlens go together; give all three to append to the cache.")
         checks.tensor("k", k, (count, "new keys", *k_cache.shape[2:]), (k_cache.dtype,), device)
-        checks.tensor("v", v, k.shape, (k.dtype,), device)
+        checks.tensor("v", v, (*k.shape[:3], v_cache.shape[3]), (k.dtype,), device)
         if end is not None and end + k.shape[1] > capacity:
             raise InputError(f"cache_seqlens is {end} of {capacity}; k's {k.shape[1]} more do not fit.")
         append(cache, (k_cache, v_cache), table, ends, k, v)
         ends = ends + k.shape[1]
 
     requests = Requests(queries, starts, ends, table, starts, longest, cu_seqlens_q is not None)
-    return _results(q, cache, requests, options, out, return_softmax_lse)
+    return _results(q, v_cache, cache, requests, options, out, return_softmax_lse)
 
 
 def get_scheduler_metadata(*arguments: object, **options: object) -> None:
@@ -210,10 +211,16 @@ def _refuse_an_lse_that_follows_a_bound(options: Options, max_seqlen_k: int) -> 
         )
 
 
-def _results(q: Tensor, cache: KVCache, requests: Requests, options: Options, out: Tensor | None, lse: bool) -> Any:
-    """The output or ``(out, lse)``, shaped for a dense or a ragged q."""
+def _results(
+    q: Tensor, v: Tensor, cache: KVCache, requests: Requests, options: Options, out: Tensor | None, lse: bool
+) -> Any:
+    """The output or ``(out, lse)``, shaped for a dense or a ragged q. ``v`` is the caller's, which is not padded."""
+    v_head_dim = v.shape[3]
+    shape = *q.shape[:-1], v_head_dim
     if out is not None:
-        checks.tensor("out", out, q.shape, (q.dtype,), q.device)
+        checks.tensor("out", out, shape, (q.dtype,), q.device)
     found, by_token = attend(q.flatten(0, -3), cache, requests, options, bool(lse))
-    out = found.view(q.shape) if out is None else write(out, found.view(q.shape))
+    if v_head_dim % 8:
+        found = found[..., :v_head_dim].contiguous()
+    out = found.view(shape) if out is None else write(out, found.view(shape))
     return (out, by_token.view(q.shape[:-1]).mT.contiguous()) if lse else out

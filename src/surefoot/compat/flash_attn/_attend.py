@@ -13,7 +13,7 @@ from surefoot.ops.attention.exports import KVCache, merge_attention, paged_atten
 
 
 def attend(q: Tensor, cache: KVCache, requests: Requests, options: Options, wants_lse: bool) -> tuple[Tensor, Any]:
-    """``(out, lse or None)``, by token. The cache's head dim is q's, rounded up to a multiple of 8."""
+    """``(out, lse or None)``, by token. The cache's head dims are rounded up to multiples of 8, and so is out's."""
     scale, window, softcap, slopes, sinks, batch_invariant = options
     (tokens, _, head_dim), capacity = q.shape, requests.table.shape[1] * cache.k.shape[1]
     if head_dim % 8:
@@ -36,7 +36,7 @@ def attend(q: Tensor, cache: KVCache, requests: Requests, options: Options, want
             lse = lse + queries_of(requests, tokens).position[:, None] * slopes
     if is_two_sided(window):
         out, lse = merge_attention(out, lse, *attend_to_the_right(q, cache, requests, window.right, slopes, scoring))
-    return out[..., :head_dim].contiguous() if head_dim % 8 else out, lse
+    return out, lse
 
 
 def _counts_from_the_first_key(options: Options, requests: Requests, capacity: int) -> bool:

@@ -15,7 +15,7 @@ def cache_of(name: str, k: Tensor, v: Tensor, takes_fp8: bool = False) -> KVCach
         raise InputError(f"{name} is fp8, and this call has no scales for it. Use surefoot.paged_attention.")
     if _needs_copying(k) or _needs_copying(v):
         checks.tensor("k", k, ("pages", "page_size", "kv_heads", "head_dim"), checks.FLOATS)
-        checks.tensor("v", v, k.shape, (k.dtype,), k.device)
+        checks.tensor("v", v, (*k.shape[:3], "v_head_dim"), (k.dtype,), k.device)
         k, v = padded(k), padded(v)
     return KVCache(k, v)
 
@@ -48,13 +48,13 @@ def pages_of(requests: int, cache: KVCache, block_table: Tensor | None, cache_ba
 
 def append(cache: KVCache, given: tuple[Tensor, Tensor], table: Tensor, ends: Tensor, k: Tensor, v: Tensor) -> None:
     """To the cache, and to the ``given`` tensors if it is a copy of them. A key with no slot is dropped."""
-    (requests, width), page_size, head_dim = table.shape, max(cache.k.shape[1], 1), k.shape[3]
+    (requests, width), page_size = table.shape, max(cache.k.shape[1], 1)
     positions = ends[:, None] + torch.arange(k.shape[1], device=k.device)
     columns, firsts = positions // page_size, torch.arange(requests, device=k.device)[:, None] * width
     pages = look_up(table.flatten(), firsts + columns, (columns >= 0) & (columns < width))
-    if head_dim % 8:
+    if k.shape[3] % 8 or v.shape[3] % 8:
         k, v = padded(k), padded(v)
     cache.append(k.flatten(0, 1), v.flatten(0, 1), slots_of(pages, positions, page_size).flatten())
     if _needs_copying(given[0]) or _needs_copying(given[1]):
-        write(given[0], cache.k[..., :head_dim])
-        write(given[1], cache.v[..., :head_dim])
+        for pool, copy in zip(given, (cache.k, cache.v), strict=True):
+            write(pool, copy[..., : pool.shape[3]])

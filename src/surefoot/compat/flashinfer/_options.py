@@ -11,7 +11,7 @@ from torch import Tensor
 from surefoot import checks
 from surefoot.compat.arguments import plain, refuse
 from surefoot.errors import InputError
-from surefoot.ops.attention.exports import FP8, AttentionSpec
+from surefoot.ops.attention.exports import FP8, AttentionSpec, head_sizes
 
 DType = torch.dtype | str | None
 
@@ -94,13 +94,12 @@ def spec_of(
     batch_invariant: bool = False,
 ) -> AttentionSpec:
     """The heads of q and K, the head dims of K and V, and the types of q, the cache and the output."""
-    if head_dims[1] not in (None, head_dims[0]):
-        raise InputError(f"head_dim_vo is {head_dims[1]}; it must be {head_dims[0]}, as for q. MLA is not supported.")
     q, kv, out = map(_dtype, dtypes)
     checks.dtype("q_data_type", q, checks.FLOATS)
     checks.dtype("kv_data_type", kv or q, (q, *FP8))
     checks.dtype("o_data_type, the output's type,", out or q, (q,))
-    shape: Any = {"q_heads": heads[0], "kv_heads": heads[1], "head_dim": head_dims[0], "page_size": page_size}
+    shape: Any = {"q_heads": heads[0], "kv_heads": heads[1], "page_size": page_size}
+    shape |= head_sizes(head_dims[0], head_dims[0] if head_dims[1] is None else head_dims[1])
     return AttentionSpec(**shape, dtype=q, kv_dtype=kv or q, batch_invariant=batch_invariant)
 
 

@@ -20,7 +20,7 @@ def attend_once(
     cache = KVCache(*ragged(k, v, is_head_major(kv_layout)), k_scale=scales[1], v_scale=scales[2])
     _, keys, kv_heads, head_dim = cache.k.shape
     checks.tensor("q", q, ("queries", "q_heads", head_dim), checks.FLOATS, k.device)
-    spec = spec_of((q.shape[1], kv_heads), (head_dim, None), None, (q.dtype, k.dtype, None))
+    spec = spec_of((q.shape[1], kv_heads), (head_dim, cache.v.shape[3]), None, (q.dtype, k.dtype, None))
     spec = scoring.applied_to(spec, lambda: keys)
     if spec.alibi and lse:
         refuse_alibi()

@@ -53,9 +53,9 @@ def append_paged_kv_cache(
 ) -> None:
     """Write ``[tokens, kv_heads, head_dim]`` at each token's position. One outside its request's pages is skipped."""
     cache = KVCache(*paged(paged_kv_cache, is_head_major(kv_layout)))
-    (_, page_size, *head), device = cache.k.shape, cache.k.device
-    for name, new in {"append_key": append_key, "append_value": append_value}.items():
-        checks.tensor(name, new, ("tokens", *head), (*checks.FLOATS, *FP8), device)
+    page_size, device = cache.k.shape[1], cache.k.device
+    for name, new, pool in (("append_key", append_key, cache.k), ("append_value", append_value, cache.v)):
+        checks.tensor(name, new, ("tokens", *pool.shape[2:]), (*checks.FLOATS, *FP8), device)
     requests = indices("batch_indices", batch_indices, append_key.shape[:1], device)
     positions = indices("positions", positions, requests.shape, device)
     indptr = edges("kv_indptr", kv_indptr, device)
