@@ -22,17 +22,18 @@ _SHAPE = {
     "bos_token_id": 1,
     "eos_token_id": None,
 }
+_LATENT = {"kv_lora_rank": 16, "q_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 16}
 _FEATURES = {
     "llama": {},
     "mistral": {"sliding_window": 5},
     "gemma2": {"sliding_window": 5, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 8},
     "gpt_oss": {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 1},  # sinks
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},  # learnt positions
+    "deepseek_v3": _LATENT | {"first_k_dense_replace": 2, "num_key_value_heads": 4},  # heads of 32 in K and 16 in V
 }
 FAMILIES = list(_FEATURES)
 _GROUPED = {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "n_shared_experts": 1, "routed_scaling_factor": 2.5}
 _ROUTED = {"num_experts_per_tok": 3, "moe_intermediate_size": 32}
-_LATENT = {"kv_lora_rank": 16, "q_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 16}
 _MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 16, "n_groups": 2, "chunk_size": 16}
 #: Each stands for a way of routing, or an activation.
 WITH_EXPERTS = {
@@ -51,8 +52,11 @@ def miniature_config(family, **overrides):
 
 def miniature_pair(family, auto=transformers.AutoModelForCausalLM, **overrides):
     """The same weights with Transformers' own attention, and with Surefoot's."""
+    return pair_of(miniature_config(family, **overrides), auto)
+
+
+def pair_of(config, auto):
     register()
-    config = miniature_config(family, **overrides)
     stock, ours = (
         auto.from_config(copy.deepcopy(config), attn_implementation=name, experts_implementation="eager")
         for name in ("eager", "surefoot")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -72,17 +73,19 @@ def attention_forward(
         query, key = query.to(value.dtype), key.to(value.dtype)
     q = query.transpose(1, 2).reshape(rows * tokens, heads, head_dim)
     cache = KVCache(_as_pages(key), _as_pages(value))
+    window = mask.window_in(options.get("sliding_window"))
     softcap, sinks = options.get("softcap"), options.get("s_aux")
     sinks = None if sinks is None else sinks.detach().float().reshape(-1)
 
     if torch.compiler.is_compiling():  # building a PagedAttention cannot be traced, so each layer plans for itself
+        mask.require_served_by(window)
         out = paged_attention(
             q,
             cache,
             mask.batch,
             scale=scaling,
             causal=mask.causal,
-            window=mask.window,
+            window=window,
             softcap=softcap,
             sinks=sinks,
             batch_invariant=batch_invariant,
@@ -95,7 +98,7 @@ def attention_forward(
             page_size=None,
             dtype=q.dtype,
             causal=mask.causal,
-            window=mask.window,
+            window=window,
             softcap=softcap,
             sinks=sinks is not None,
             batch_invariant=batch_invariant,
@@ -145,8 +148,9 @@ def _as_pages(states: Tensor) -> Tensor:
 
 
 def _planned(mask: Mask, spec: AttentionSpec, device: torch.device) -> PagedAttention:
-    """The first layer of a kind plans the step, and the others use its plan."""
+    """The first layer of a kind checks the mask and plans the step, and the others use its plan."""
     if (spec, device) not in mask.plans:
+        mask.require_served_by(spec.window)
         with within_a_call():
             attention = PagedAttention(spec, limits_around(mask.requests, mask.requests * mask.queries), device=device)
         attention.plan(_moved(mask.batch, device))
@@ -158,6 +162,5 @@ def _planned(mask: Mask, spec: AttentionSpec, device: torch.device) -> PagedAtte
 
 def _moved(batch: Batch, device: torch.device) -> Batch:
     """A model may be spread over several GPUs."""
-    assert batch.kv_starts is not None
-    tensors = (tensor.to(device) for tensor in (batch.cu_seqlens_q, batch.seq_lens, batch.block_table))
-    return Batch(*tensors, kv_starts=batch.kv_starts.to(device), max_query_len=batch.max_query_len)
+    moved: Any = {name: value.to(device) for name, value in vars(batch).items() if isinstance(value, Tensor)}
+    return replace(batch, **moved)
