@@ -36,7 +36,7 @@ def test_a_lone_prompt_grows_past_the_window(cache):
     assert greedy(ours, [[4, 5]], 12, cache_implementation=cache, disable_compile=True) == greedy(stock, [[4, 5]], 12)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "deepseek_v3"])
 def test_a_model_compiles_whole(family):
     torch.compiler.reset()
     stock, ours = miniature_pair(family)
@@ -84,6 +84,25 @@ def test_chunked_attention_is_served_until_it_differs_from_a_window():
     assert_same_states(ours(**short).logits, stock(**short).logits, short["attention_mask"])
     with pytest.raises(sf.InputError, match="chunked attention"):
         ours(**left_padded(PROMPTS[:1]))
+
+
+def test_sparse_mla_is_refused():
+    latent = {"kv_lora_rank": 16, "q_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 16}
+    indexer = {"index_topk": 4, "index_head_dim": 32, "index_n_heads": 2}
+    _, ours = miniature_pair("deepseek_v32", num_key_value_heads=4, **latent, **indexer)
+    # In some releases the indexer reads the mask before any attention is called.
+    with pytest.raises(sf.InputError, match=r"sparse attention|computes with its attention mask itself"):
+        ours(**left_padded(PROMPTS))
+    q, k, v = torch.randn(3, 1, 2, 5, 16, device=DEVICE)
+    with pytest.raises(sf.InputError, match="sparse attention"):
+        attention_forward(torch.nn.Module(), q, k, v, None, indices=torch.zeros(1, 5, 2))
+
+
+@pytest.mark.parametrize(("head_dim", "v_head_dim"), [(16, 12), (12, 16), (576, 520)])
+def test_head_sizes_that_no_kernel_takes_are_named(head_dim, v_head_dim):
+    q, k, v = (torch.randn(1, 2, 5, size, device=DEVICE) for size in (head_dim, head_dim, v_head_dim))
+    with pytest.raises(sf.InputError, match=rf"head dim is {head_dim} \({v_head_dim} in V\)"):
+        attention_forward(torch.nn.Module(), q, k, v, None)
 
 
 @pytest.mark.parametrize("family", ["bloom", "mpt", "xglm"])
