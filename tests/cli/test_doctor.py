@@ -196,12 +196,14 @@ IMAGES = {"use_bidirectional_attention": "vision"}
     [
         (QWEN3_32B, "served", 0, "bfloat16 KV cache (the model's dtype, as there is no hf_quant_config.json)"),
         (PLAIN | {"text_config": PLAIN | {"attention_chunk_size": 8192}}, "served", 0, "bfloat16 (dtype)"),
-        (PLAIN | {"text_config": PLAIN | IMAGES}, "served", 0, "start vLLM with --language-model-only"),
-        (PLAIN | IMAGES, "served", 0, "start vLLM with --hf-overrides"),
-        ({"model_type": "deepseek_v3"}, "not served", 1, "MLA"),
+        (PLAIN | {"text_config": PLAIN | IMAGES}, "served", 0, "bfloat16 (dtype)"),
+        (PLAIN | IMAGES, "served", 0, "bfloat16 (dtype)"),
+        ({"model_type": "deepseek_v3"}, "served", 0, "bfloat16 KV cache"),
+        ({"model_type": "deepseek_v32"}, "not served", 1, "sparse multi-head latent attention"),
+        ({"model_type": "mimo_v2_flash"}, "not served", 1, "give --server library"),
         ({"model_type": "novel"}, "cannot tell", 0, "surefoot bundle build --all"),
     ],
-    ids=["a family", "chunks", "images", "images in a text model", "latent", "unknown"],
+    ids=["a family", "chunks", "images", "images in a text model", "latent", "sparse", "narrow V", "unknown"],
 )
 def test_it_ends_with_a_verdict(surefoot, untried, tmp_path, config, verdict, status, reason):
     command = "doctor", save(tmp_path, config), "--target", "h100"

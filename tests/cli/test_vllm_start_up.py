@@ -8,7 +8,7 @@ from surefoot.deploy import doctor
 from surefoot.deploy.model import read_model
 from surefoot.deploy.vllm_start_up import start_up_of
 from tests.cli.reports import read_report
-from tests.deploy.configs import FP8_BLOCKS, FP8_CACHE_FILE, GEMMA3_4B, MOE, PLAIN, QWEN3_32B, save
+from tests.deploy.configs import DEEPSEEK_V3, FP8_BLOCKS, FP8_CACHE_FILE, GEMMA3_4B, MOE, PLAIN, QWEN3_32B, save
 from tests.deploy.test_four_bit import GPT_OSS
 
 NVFP4 = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}
@@ -44,7 +44,9 @@ def start_up(surefoot, monkeypatch):
         (QWEN3_32B, "--dtype half --kv-dtype fp8_e5m2", "", "", "--dtype float16 --kv-cache-dtype fp8_e5m2"),
         (QWEN3_32B, "--tp 4", "All-reduce", "VLLM_ALLREDUCE_USE_FLASHINFER=0", "--tensor-parallel-size 4"),
         (QWEN3_32B, "--tp 4 --batch-invariant", "", "VLLM_BATCH_INVARIANT=1", "--tensor-parallel-size 4"),
-        (GEMMA3_4B, "", "Inductor", "", "--language-model-only -cc.mode=0"),
+        (GEMMA3_4B, "", "Inductor", "", "-cc.mode=0"),
+        (DEEPSEEK_V3, "", "Inductor MLA", "", "-cc.mode=0"),
+        (DEEPSEEK_V3, "--batch-invariant", "Inductor", "VLLM_BATCH_INVARIANT=1", "-cc.mode=0"),
         (QWEN3_32B | NVFP4, "", "", "", ""),
         (QWEN3_32B | compressed("float", 4), "", "", "", ""),
         (QWEN3_32B | compressed("float", 4) | {"intermediate_size": 1040}, "", "Linear", NO_DOWNLOAD, NO_TUNER),
@@ -113,6 +115,12 @@ def test_a_named_backend_takes_4_bit_layers_but_not_from_fp4_tensor_cores(
     assert found["command"].startswith("SUREFOOT_LINEAR=triton ")
 
 
+@pytest.mark.parametrize(("target", "switches"), [("a100", []), ("b200", [([NO_DOWNLOAD], [NO_TUNER])])])
+def test_the_gpu_decides_whose_mla_is(start_up, tmp_path, target, switches):
+    sources = start_up(save(tmp_path, DEEPSEEK_V3), target=target)["sources"]
+    assert [(each["environment"], each["flags"]) for each in sources if each["name"] == "MLA"] == switches
+
+
 def test_a_cache_type_that_vllm_finds_by_itself_gets_no_flag(start_up, tmp_path):
     assert start_up(save(tmp_path, QWEN3_32B, FP8_CACHE_FILE))["command"].endswith("SUREFOOT")
 
@@ -130,10 +138,9 @@ def test_the_shell_gives_vllm_the_model_s_folder(tmp_path, monkeypatch, folder, 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / folder).mkdir()
-    save(tmp_path / folder, PLAIN | {"use_bidirectional_attention": "vision"})
+    save(tmp_path / folder, PLAIN)
     words = shlex.split(start_up_of(given, read_model(given), 1, None).command)
     assert words[:3] == ["vllm", "serve", named.format(home=tmp_path)]
-    assert words[5:7] == ["--hf-overrides", '{"use_bidirectional_attention": null}']
 
 
 def test_it_is_printed_only_for_a_model_that_vllm_serves(surefoot, start_up, tmp_path):

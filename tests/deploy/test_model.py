@@ -15,10 +15,15 @@ from surefoot.deploy.errors import CannotTellError, NotServedError
 from surefoot.deploy.families import FAMILIES, MULTIMODAL
 from surefoot.deploy.model import read_model
 from surefoot.deploy.servers import Server
+from surefoot.ops.attention.spec import head_sizes
 from tests.deploy.configs import GEMMA3_4B, GPT2, GPT_OSS_20B, PLAIN, QWEN3_32B, attention_of, save
 
 SPY = "records_its_arguments"
 FULL, SLIDING = "full_attention", "sliding_attention"
+
+# Transformers lacks these two. test_latent.py holds them to the families that vLLM reads them as.
+BUILT = [name for name in FAMILIES if name != "kimi_k2"]
+BUILT_WRAPPERS = [name for name in MULTIMODAL if name != "kimi_vl"]
 
 # With their defaults alone, these describe no model that can be served.
 NEEDED = {
@@ -27,6 +32,7 @@ NEEDED = {
     "lfm2_moe": {"num_hidden_layers": 3, "layer_types": ["conv", FULL, "conv"]},
     "mistral3": {"text_config": {}},
     "llava": {"text_config": {}},
+    "kimi_k25": {"text_config": {}},
 }
 # Enough layers for one of each kind.
 LAYERS = {"gemma3_text": 6, "jamba": 5} | dict.fromkeys(
@@ -42,9 +48,9 @@ def built_layers(folder):
     specs = []
 
     def record(module, q, k, v, mask, sliding_window=None, softcap=None, s_aux=None, **_):
-        shape = {"q_heads": q.shape[1], "kv_heads": k.shape[1], "head_dim": q.shape[3]}
+        shape = {"q_heads": q.shape[1], "kv_heads": k.shape[1], **head_sizes(q.shape[3], v.shape[3])}
         specs.append(sf.AttentionSpec(**shape, window=sliding_window, softcap=softcap, sinks=s_aux is not None))
-        return q.transpose(1, 2), None
+        return q.new_empty(*q.shape[:3], v.shape[3]).transpose(1, 2), None
 
     transformers.AttentionInterface.register(SPY, record)
     with torch.device("meta"), torch.no_grad():
@@ -65,16 +71,16 @@ def call_attention(module, hidden_size):
         module(
             torch.empty(1, 1, hidden_size),
             attention_mask=None,
-            position_embeddings=(None, None),
+            position_embeddings=torch.empty(2),  # a cosine and a sine, or one complex tensor
             position_ids=positions,
         )
 
 
 def layers(folder):
-    return list(attention_of(read_model(folder, dtype=torch.bfloat16)).items())
+    return list(attention_of(read_model(folder, dtype=torch.bfloat16).without_tower()).items())
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *MULTIMODAL])
+@pytest.mark.parametrize("family", [*BUILT, *BUILT_WRAPPERS])
 def test_an_absent_field_has_the_default_that_transformers_writes_out(tmp_path, family):
     folder = save(tmp_path, {"model_type": family, **NEEDED.get(family, {})})
     bare = read_model(folder)
@@ -83,11 +89,13 @@ def test_an_absent_field_has_the_default_that_transformers_writes_out(tmp_path, 
     written = read_model(folder)
 
     text = config.get_text_config()
-    assert list(attention_of(bare).items()) == list(attention_of(written).items())
+    assert list(attention_of(bare).items()) == list(attention_of(written.without_tower()).items())
+    if bare.latent:
+        assert (bare.linear, bare.experts) == (written.linear, written.experts)
     assert (bare.family, bare.vocab) == (text.model_type, text.vocab_size)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", BUILT)
 @pytest.mark.parametrize("fields", [{}, HEADS], ids=["defaults", "stated heads"])
 def test_each_layer_is_the_one_that_transformers_builds(tmp_path, family, fields):
     config = {"model_type": family, "num_hidden_layers": LAYERS.get(family, 2), **NEEDED.get(family, {}), **fields}
@@ -122,6 +130,9 @@ def test_each_layer_is_the_one_that_transformers_builds(tmp_path, family, fields
         ("gemma3_text", {"sliding_window_pattern": 2, "sliding_window": 512}),
         ("gemma3", GEMMA3_4B),
         ("gpt_oss", {"layer_types": [FULL, FULL, SLIDING, FULL, FULL]}),
+        ("mimo_v2_flash", {"num_hidden_layers": 7, "sliding_window_size": 64, "v_head_dim": 96}),
+        ("deepseek_v2", {"q_lora_rank": None, "qk_nope_head_dim": 64, "qk_rope_head_dim": 32, "v_head_dim": 48}),
+        ("kimi_k25", {"text_config": {"model_type": "kimi_k2", "num_hidden_layers": 1, "num_attention_heads": 64}}),
         ("gpt2", {"n_embd": 1600, "n_head": 25, "n_layer": 5}),
         ("phi3", {"sliding_window": 2047}),
         ("starcoder2", {"sliding_window": 4096}),
@@ -222,12 +233,6 @@ def test_a_given_dtype_replaces_one_that_is_not_served(tmp_path):
     assert [spec.dtype for spec in attention_of(read_model(name, dtype=torch.float16))] == [torch.float16]
 
 
-def test_a_multimodal_model_says_what_is_not_served(tmp_path):
-    tower, masks = read_model(save(tmp_path, GEMMA3_4B)).notes
-    assert "vision tower" in tower
-    assert "both directions" in masks
-
-
 def test_whole_numbers_may_be_saved_as_floats(tmp_path):
     clean = read_model(save(tmp_path, GPT_OSS_20B))
     floats = {name: float(value) if isinstance(value, int) else value for name, value in GPT_OSS_20B.items()}
@@ -238,8 +243,8 @@ def test_whole_numbers_may_be_saved_as_floats(tmp_path):
     ("config", "message"),
     [
         ({}, "no model_type"),
-        ({"model_type": "deepseek_v3"}, "MLA"),
-        ({"model_type": "kimi_vl", "text_config": {"kv_lora_rank": 512}}, "text_config.kv_lora_rank is 512.*MLA"),
+        ({"model_type": "deepseek_v32"}, "model_type is 'deepseek_v32'.*sparse.*MLA"),
+        ({"model_type": "kimi_vl", "text_config": {"index_topk": 2048}}, "text_config.index_topk is 2048.*sparse.*MLA"),
         ({"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder"),
         (GPT2 | {"add_cross_attention": True}, "cross-attention"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
@@ -286,7 +291,7 @@ def test_what_cannot_be_served_or_understood_is_refused_by_name(tmp_path, config
         ({"model_type": "llama", "layer_types": [FULL, SLIDING] * 16}, r"layer_types\[1\] is 'sliding_attention'"),
         (QWEN3_32B | {"per_layer_config": {"0": {"head_dim": 64}}}, "from layer to layer"),
         ({"model_type": "smollm3", "use_sliding_window": True}, "layer_types is missing"),
-        (PLAIN | {"kv_lora_rank": 256}, "as MLA, which is not served, or as ordinary attention"),
+        (PLAIN | {"kv_lora_rank": 256}, "as MLA or as ordinary attention"),
         (PLAIN | {"auto_map": {"AutoConfig": "novel.Config"}}, "code of its own"),
         (PLAIN | {"transformers_version": None}, "no transformers_version"),
         (PLAIN | {"architectures": ["NovelModel"]}, "may not generate text"),
@@ -306,9 +311,9 @@ def test_what_a_config_does_not_settle_is_not_called_unservable(tmp_path, config
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"kv_lora_rank": 512, "index_topk": 2048}, "MLA"),
+        ({"kv_lora_rank": 512, "index_topk": 2048}, "index_topk is 2048.*sparse"),
         ({"compress_ratios": [0, 4, 128, 4]}, "compressed multi-head latent attention"),
-        ({"v_head_dim": 32}, "different head dims"),
+        ({"v_head_dim": 36}, "64 columns in K and 36 in V"),
         ({"use_bidirectional_attention": "all"}, "bidirectional"),
         ({"head_dim": 100}, "head_dim is 100"),
     ],

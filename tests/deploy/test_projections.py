@@ -13,7 +13,7 @@ from surefoot.deploy.model import read_model
 from surefoot.deploy.servers import Server
 from surefoot.ops.linear.operator import OPERATOR as LINEAR
 from tests.deploy.configs import FP8_BLOCKS, FP8_CACHE_FILE, PLAIN, QWEN3_32B, attention_of, save
-from tests.deploy.test_model import LAYERS, NEEDED
+from tests.deploy.test_model import BUILT, LAYERS, NEEDED
 from tests.support import JUNK
 
 FP8 = {"type": "float", "num_bits": 8}
@@ -41,9 +41,11 @@ def test_they_are_fused_and_divided_as_in_vllm(tmp_path, tp, expected):
     assert (shapes(model), LINEAR.left_out(model)) == (expected, ())
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", BUILT)
 def test_their_weights_are_those_of_the_model_that_transformers_builds(tmp_path, family):
     sizes = {"hidden_size": 768, "num_attention_heads": 12, "num_key_value_heads": 3, "head_dim": 64}
+    if FAMILIES[family].has_latent:
+        sizes |= {"first_k_dense_replace": 1, "moe_intermediate_size": 256}
     layers = {"num_hidden_layers": LAYERS.get(family, 2), "intermediate_size": 1008}
     folder = save(tmp_path, {"model_type": family, **layers, **NEEDED.get(family, {}), **sizes})
     with torch.device("meta"):
@@ -51,7 +53,8 @@ def test_their_weights_are_those_of_the_model_that_transformers_builds(tmp_path,
     has_experts = any("expert" in name or "moe" in name for name, _ in built.named_parameters())
     kind, rows = FAMILIES[family].mlp, Counter()
     assert kind is Mlp.UNKNOWN or has_experts == (kind is Mlp.EXPERTS)
-    parts = ("Attention",) if kind in (Mlp.EXPERTS, Mlp.UNKNOWN) else ("Attention", "MLP")
+    reads_mlps = kind not in (Mlp.EXPERTS, Mlp.UNKNOWN) or FAMILIES[family].has_latent
+    parts = ("Attention", "MLP") if reads_mlps else ("Attention",)
     for module in (each for each in built.modules() if type(each).__name__.endswith(parts)):
         for weight in (each for each in module.parameters() if each.dim() == 2):
             n, k = weight.T.shape if family == "gpt2" else weight.shape

@@ -40,7 +40,7 @@ def doctor(
     from surefoot.deploy import verdict as verdicts
     from surefoot.deploy.doctor import examine
     from surefoot.deploy.errors import CannotTellError, NotServedError
-    from surefoot.deploy.servers import Server, limits_under
+    from surefoot.deploy.servers import Server, limits_under, why_not_under_vllm, why_tower_stays
     from surefoot.deploy.vllm_start_up import start_up_of
     from surefoot.ops.limits import Limits
     from surefoot.runtime.finder import why_no_compiler
@@ -61,8 +61,12 @@ def doctor(
             verdict, limits = verdicts.served(served), limits_under(servers[0], served, limits)
         except (NotServedError, CannotTellError) as error:
             verdict = verdicts.refused(error)
-        if served and servers[0] is Server.VLLM:
+        if served and servers[0] is Server.VLLM and not why_not_under_vllm(served):
             start_up = start_up_of(model, served, tp, gpu or options.local_gpu())
+    place = gpu or options.local_gpu()
+    if served and place and servers == [Server.VLLM] and (reason := why_tower_stays(served, place)):
+        log(f"warning: The vision tower stays vLLM's, so it is not checked: {reason}.")
+        served = served.without_tower()
     report = examine(served, limits, gpu)
     if verdict and verdict.verdict == "not served":
         report.problems.append(verdict.reason)

@@ -52,7 +52,9 @@ def workspace(
     if server is None and runner is Server.LIBRARY:
         log(f"warning: vLLM has pages of {VLLM_PAGE_SIZE}, whatever --block-size is; for it, give --server vllm.")
     served = options.model_from(model, tp, dtype, kv_dtype, page_size, batch_invariant, [runner])
-    served = replace(served, also=())  # a server runs it in one way, and a softcap takes no memory
+    if served.tower:
+        log("warning: The size leaves out the vision tower, since the limits do not count the patches of images.")
+    served = replace(served, tower=None, also=())  # a server runs it in one way, and a softcap takes no memory
     layers, memory = layers_of(served), memory_for(Deployment.of(served, gpu), limits_under(runner, served, limits))
     taken = allocated(memory)
     required = [each for each in taken if not each.operator.is_optional]

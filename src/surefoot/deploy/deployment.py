@@ -1,7 +1,7 @@
 """What a server asks of the operators on a kind of GPU, and every kernel that it can need there."""
 
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from surefoot.devices import Gpu
@@ -24,6 +24,7 @@ class Deployment:
     specs: tuple[Hashable, ...]  # of any operators
     gpu: Gpu
     is_catalogue: bool = False  # then the specs are this release's, and are not recorded
+    towers: tuple[Hashable, ...] = field(default=(), compare=False)  # those of the specs that only images need
 
     def __post_init__(self) -> None:
         if len(self.specs) > MOST_SPECS and not self.is_catalogue:
@@ -34,7 +35,7 @@ class Deployment:
 
     @classmethod
     def of(cls, model: Model, gpu: Gpu) -> "Deployment":
-        return cls(model.family, tuple(layers_of(model)), gpu)
+        return cls(model.family, tuple(layers_of(model)), gpu, towers=towers_of(model))
 
     @classmethod
     def recorded(cls, specs: Iterable[Hashable], gpu: Gpu) -> "Deployment":
@@ -49,9 +50,9 @@ class Deployment:
         return self.catalogue(gpu) if self.is_catalogue else replace(self, gpu=gpu)
 
     def required(self) -> "Deployment":
-        """Without the optional operators, unless a real run is known to call them."""
+        """Without a vision tower and the optional operators, unless a real run is known to call them."""
         specs = (spec for operator, spec in self if self.family == _RECORDED or not operator.is_optional)
-        return replace(self, specs=tuple(specs))
+        return replace(self, specs=tuple(spec for spec in specs if spec not in self.towers))
 
     def __iter__(self) -> Iterator[tuple[Operator[Any, Any], Any]]:
         return ((operator_of(spec), spec) for spec in self.specs)
@@ -81,6 +82,12 @@ class Deployment:
 
 def stand_ins(specs: Iterable[Hashable]) -> list[Hashable]:
     return list(dict.fromkeys(operator_of(spec).stand_in(spec) for spec in specs))
+
+
+def towers_of(model: Model) -> tuple[Hashable, ...]:
+    """The specs of its vision tower: one for each dtype in which it may be run."""
+    for_text = layers_of(model.without_tower())
+    return tuple(spec for spec in layers_of(model) if spec not in for_text)
 
 
 def layers_of(model: Model) -> dict[Hashable, int]:

@@ -180,11 +180,15 @@ def _note_optional_gaps(
         variants = list(dict.fromkeys(variant for each in needs.values() for variant in each))
         if misses := finder.search(stores, variants, gpu, driver).misses:
             unbundled |= {spec for spec, needed in needs.items() if misses.keys() & needed}
+            part, others = (
+                (f"{operator.name} kernels for", "`surefoot generate` on a GPU")
+                if operator.is_optional
+                else ("kernels for the vision tower of", "Transformers")
+            )
             report.notes.append(
-                f"The bundles lack {len(misses)} {operator.name} kernels for {deployment.family} on {gpu.name}. "
-                "--attention-backend CUSTOM serves without them, but --attention-backend SUREFOOT and "
-                "`surefoot generate` on a GPU need them. Add them with: "
-                "surefoot bundle build MODEL --target GPU --out DIR"
+                f"The bundles lack {len(misses)} {part} {deployment.family} on {gpu.name}. "
+                f"--attention-backend CUSTOM serves without them, but --attention-backend SUREFOOT and {others} "
+                "need them. Add them with: surefoot bundle build MODEL --target GPU --out DIR"
             )
     return unbundled
 

@@ -46,7 +46,7 @@ def with_experts(model: Model, text: Fields, formats: Formats, tp: int) -> Model
 def _layer(text: Fields, format: Format, tp: int, family: str) -> ExpertsLayer:
     if Weights.of(format) is Weights.FP8_WEIGHTS_ONLY:
         raise CannotTellError("their format has no kernel under vLLM")
-    names = [_first_given(text, each) for each in (COUNTS, _TOP_KS, _HIDDEN_SIZES, _WIDTHS)]
+    names = [text.first_given(each) for each in (COUNTS, _TOP_KS, _HIDDEN_SIZES, _WIDTHS)]
     experts, top_k, hidden, whole_width = (text.integer(name, 1, LARGEST) for name in names)
     in_blocks = isinstance(format, Fp8Weights) and format.block_scales and tp > 1
     if whole_width % (tp * (BLOCK[0] if in_blocks else 1)):
@@ -77,7 +77,3 @@ def _count(text: Fields) -> int:
     if isinstance(pattern, str) and "E" in pattern:
         return pattern.count("E")
     return max(1, layer_count(text) - (text.optional_integer("first_k_dense_replace", 0, MAX_LAYERS) or 0))
-
-
-def _first_given(text: Fields, names: tuple[str, ...]) -> str:
-    return next((name for name in names if text.get(name) is not None), names[0])

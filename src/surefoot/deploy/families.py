@@ -4,7 +4,7 @@ A saved config may leave out any field that equals its family's default, so each
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -35,7 +35,7 @@ class Mlp(Enum):
 
 @dataclass(frozen=True)
 class Family:
-    """Beyond its shape, a family has a window, a switch for it or a softcap only if ``options`` has that field."""
+    """Beyond its shape, a family has a window, a softcap, a latent and so on only if ``options`` has that field."""
 
     shape: Shape
     layout: Layout = layouts.all_full
@@ -46,6 +46,12 @@ class Family:
     sinks: bool = False
     mlp: Mlp = Mlp.GATED
     gates_attention: bool = False  # the query's projection also gives a gate for each head
+    sliding_kv_factor: int = 1  # the layers with a window have so many times the KV heads
+    sliding_sinks: bool = False  # only they have sinks
+
+    @property
+    def has_latent(self) -> bool:
+        return "kv_lora_rank" in self.options
 
 
 class Multimodal(NamedTuple):
@@ -53,11 +59,29 @@ class Multimodal(NamedTuple):
 
     text_type: str
     any_text_type: bool = False  # then ``text_config`` must be there, and ``text_type`` is only its default
-    image_masks: bool = False
+    tower_width: str | None = None  # its field, where the tower's ``hidden_size`` is something else
 
 
 def _window(size: int | None, **options: object) -> dict[str, object]:
     return {"sliding_window": size, **options}
+
+
+class _MlaMlps(NamedTuple):
+    """Named as in a config. The first layers have a dense MLP, and the rest have routed and shared experts."""
+
+    first_k_dense_replace: int
+    intermediate_size: int
+    moe_intermediate_size: int
+    n_routed_experts: int
+    n_shared_experts: int
+    num_experts_per_tok: int | None
+
+
+def _mla(shape: Shape, mlps: _MlaMlps, **sizes: int) -> Family:
+    """``sizes`` are those that differ from DeepSeek's."""
+    ranks = {"kv_lora_rank": 512, "q_lora_rank": 1536}
+    heads = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    return Family(shape, options=ranks | heads | sizes | mlps._asdict(), ignored=_PLAIN_HEADS, mlp=Mlp.EXPERTS)
 
 
 _QWEN = _window(4096, use_sliding_window=False, max_window_layers=28)
@@ -70,6 +94,8 @@ _MAMBA = ("mamba", *_LINEAR)
 _BLOCK_TYPES = {"layer_types": "layers_block_type"}
 _PLAIN_HEADS = ("num_key_value_heads", "head_dim")
 _GPT2_NAMES = {"hidden_size": "n_embd", "num_hidden_layers": "n_layer", "num_attention_heads": "n_head"}
+_DEEPSEEK_V3 = _mla(Shape(129280, 7168, 61, 128), _MlaMlps(3, 18432, 2048, 256, 1, 8))
+_GLM_HEADS = {"q_lora_rank": 768, "qk_nope_head_dim": 192, "v_head_dim": 256}
 
 FAMILIES = {
     "llama": Family(Shape(32000, 4096, 32, 32)),
@@ -130,6 +156,23 @@ FAMILIES = {
     "seed_oss": Family(Shape(155136, 4096, 64, 80, 8, 128)),
     "smollm3": Family(Shape(128256, 2048, 36, 16, 4), layouts.smollm3, _window(None, use_sliding_window=False)),
     "starcoder2": Family(Shape(49152, 3072, 30, 24, 2), layouts.all_sliding, _window(None), mlp=Mlp.PLAIN),
+    "mimo_v2_flash": Family(
+        Shape(152576, 4096, 48, 64, 4, 192),
+        layouts.mimo,
+        _window(129, v_head_dim=128, sliding_window_size=None),
+        mlp=Mlp.EXPERTS,
+        sliding_kv_factor=2,
+        sliding_sinks=True,
+    ),
+    # MLA
+    "deepseek_v2": _mla(Shape(102400, 4096, 32, 32), _MlaMlps(0, 11008, 1407, 64, 2, None)),
+    "deepseek_v3": _DEEPSEEK_V3,
+    "kimi_k2": _DEEPSEEK_V3,
+    "glm4_moe_lite": replace(
+        _mla(Shape(154880, 2048, 47, 20), _MlaMlps(1, 10240, 1536, 64, 1, 4), **_GLM_HEADS),
+        aliases={"qk_rope_head_dim": "head_dim"},
+        ignored=("num_key_value_heads",),
+    ),
     # Hybrids
     "qwen3_next": Family(
         Shape(151936, 2048, 48, 16, 2, 256), _QWEN_HYBRID, other_layers=_LINEAR, mlp=Mlp.EXPERTS, gates_attention=True
@@ -163,13 +206,15 @@ FAMILIES = {
 }
 
 MULTIMODAL = {
-    "qwen2_vl": Multimodal("qwen2_vl_text"),
+    "qwen2_vl": Multimodal("qwen2_vl_text", tower_width="embed_dim"),
     "qwen2_5_vl": Multimodal("qwen2_5_vl_text"),
     "qwen3_vl": Multimodal("qwen3_vl_text"),
     "qwen3_vl_moe": Multimodal("qwen3_vl_moe_text"),
     "qwen3_5": Multimodal("qwen3_5_text"),
     "qwen3_5_moe": Multimodal("qwen3_5_moe_text"),
-    "gemma3": Multimodal("gemma3_text", image_masks=True),
+    "gemma3": Multimodal("gemma3_text"),
+    "kimi_vl": Multimodal("deepseek_v2"),
+    "kimi_k25": Multimodal("deepseek_v3", any_text_type=True),
     "mistral3": Multimodal("mistral", any_text_type=True),
     "llava": Multimodal("llama", any_text_type=True),
 }

@@ -2,7 +2,7 @@
 
 import re
 import reprlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -31,6 +31,10 @@ class Fields:
 
     def get(self, name: str) -> object:
         return self.values.get(self._key(name), self.defaults.get(name))
+
+    def first_given(self, names: Sequence[str]) -> str:
+        """Of a setting's names in different families, the first that is not absent or null, or else the first."""
+        return next((name for name in names if self.get(name) is not None), names[0])
 
     def integer(self, name: str, least: int, most: int) -> int:
         number = _whole(self.get(name))

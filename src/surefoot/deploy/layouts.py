@@ -61,6 +61,10 @@ def smollm3(config: Fields) -> list[Layer]:
     return listed_only(config) if config.switch("use_sliding_window") else all_full(config)
 
 
+def mimo(config: Fields) -> list[Layer]:
+    return [Layer.FULL, *full_every(6, Layer.SLIDING)(config)[1:]]
+
+
 def jamba(config: Fields) -> list[Layer]:
     period = config.integer("attn_layer_period", 1, MAX_LAYERS)
     offset = config.integer("attn_layer_offset", 0, period - 1)

@@ -18,12 +18,14 @@ from surefoot.deploy.errors import CannotTellError, NotServedError
 from surefoot.deploy.experts import with_experts
 from surefoot.deploy.families import FAMILIES, MULTIMODAL, Family
 from surefoot.deploy.fields import Fields, quote
+from surefoot.deploy.latent import decompressed_head_dim, latent_of
 from surefoot.deploy.layouts import MAX_LAYERS, Layer, layer_count
 from surefoot.deploy.plain import plain_family
 from surefoot.deploy.projections import with_linear_layers
 from surefoot.deploy.quantization import QuantFile
-from surefoot.deploy.refusals import has_image_masks, refuse_unserved
+from surefoot.deploy.refusals import refuse_unserved
 from surefoot.deploy.servers import Server, as_run_by, vllm_dtype
+from surefoot.deploy.tower import with_tower
 from surefoot.deploy.weight_format import formats_of
 from surefoot.errors import InputError
 from surefoot.ops.model import AttentionLayer, Model
@@ -42,7 +44,6 @@ class _TextModel(NamedTuple):
     family: Family
     config: Fields
     is_wrapped: bool  # in a multimodal model
-    image_masks: bool | None  # None where the wrapper is not known
 
 
 def read_model(
@@ -71,6 +72,8 @@ def read_model(
         model = with_linear_layers(model, text.family, sizes, formats, tp)
         model = replace(model, architecture=architecture_of(text.family, text.config, whole, formats))
         model = with_experts(model, sizes, formats, tp)
+        if text.is_wrapped or whole.get("vision_config"):
+            model = with_tower(model, whole, tp)
         model = as_run_by(servers, model, auto_dtype, _stated_softcap(text.config))
         layers_of(model)  # an operator may refuse the options
     except CannotTellError as error:
@@ -91,20 +94,19 @@ def _text_model(whole: Fields) -> _TextModel:
     outer = whole.text("model_type")
     wrapper = MULTIMODAL.get(outer)
     if outer in FAMILIES:
-        return _TextModel(outer, FAMILIES[outer], whole, is_wrapped=False, image_masks=False)
+        return _TextModel(outer, FAMILIES[outer], whole, is_wrapped=False)
     if wrapper is None:
         text = nested or whole
         model_type = outer if text.get("model_type") is None else text.text("model_type")
         plain = _unlisted(whole, whole, text)
-        image_masks = has_image_masks(text) or (None if nested else False)
-        return _TextModel(model_type, FAMILIES.get(model_type, plain), text, nested is not None, image_masks)
+        return _TextModel(model_type, FAMILIES.get(model_type, plain), text, nested is not None)
     if not wrapper.any_text_type:
-        return _TextModel(wrapper.text_type, FAMILIES[wrapper.text_type], nested or whole, True, wrapper.image_masks)
+        return _TextModel(wrapper.text_type, FAMILIES[wrapper.text_type], nested or whole, is_wrapped=True)
     if nested is None:
         raise whole.wrong("text_config", "the config of the text model")
     model_type = replace(nested, defaults={"model_type": wrapper.text_type}).text("model_type")
     family = FAMILIES.get(model_type) or _unlisted(nested, whole, nested)
-    return _TextModel(model_type, family, nested, True, wrapper.image_masks)
+    return _TextModel(model_type, family, nested, is_wrapped=True)
 
 
 def _unlisted(named_in: Fields, whole: Fields, text: Fields) -> Family:
@@ -125,9 +127,15 @@ def _shapes(text: _TextModel, tp: int) -> Model:
     config = _with_defaults(text.config, family)
     heads = _heads_per_gpu(config, "num_key_value_heads", tp)
     local = AttentionLayer(*heads, _head_dim(config, family), None, _softcap(config, family), family.sinks)
+    if "v_head_dim" in family.options and (family.options["v_head_dim"] or config.get("v_head_dim") is not None):
+        local = local._replace(v_head_dim=config.integer("v_head_dim", 1, _LARGEST))
     kinds = {
         Layer.FULL: _with_global_heads(local, config, family, tp),
-        Layer.SLIDING: local._replace(window=_window(config, family)),
+        Layer.SLIDING: local._replace(
+            kv_heads=_heads_per_gpu(config, "num_key_value_heads", tp, family.sliding_kv_factor)[1],
+            window=_window(config, family),
+            sinks=family.sinks or family.sliding_sinks,
+        ),
     }
     layers = Counter(kinds[layer] for layer in _layers(config, family) if layer in kinds)
     if not layers:
@@ -136,27 +144,13 @@ def _shapes(text: _TextModel, tp: int) -> Model:
         config.integer("vocab_size", 1, _LARGEST),
         config.optional_integer("attention_chunk_size", 0, _LARGEST),
     )
-    model = _with_image_notes(Model(text.model_type, dict(layers), vocab, chunk=chunk or None), text)
+    latent = latent_of(config) if family.has_latent else None
+    model = Model(text.model_type, dict(layers), vocab, chunk=chunk or None, latent=latent)
     try:
         layers_of(model)
     except InputError as error:
         raise NotServedError(str(error)) from None
     return model
-
-
-def _with_image_notes(model: Model, text: _TextModel) -> Model:
-    notes = ["Only the text layers are served, not the vision tower."] * text.is_wrapped
-    if text.image_masks is None:
-        notes.append("If vLLM asks for image masks, which are not served, start it with --language-model-only.")
-    if not text.image_masks:
-        return replace(model, notes=tuple(notes))
-    # vLLM takes the first only for a multimodal model.
-    flag = "--language-model-only" if text.is_wrapped else """--hf-overrides '{"use_bidirectional_attention": null}'"""
-    notes.append(
-        "Image tokens attend to each other in both directions; that mask is not served, so send text only, "
-        f"and start vLLM with {flag}."
-    )
-    return replace(model, notes=tuple(notes), vllm_flags=(flag,))
 
 
 def _with_cache_type(model: Model, whole: Fields, quant_file: QuantFile, given: torch.dtype | None) -> Model:
@@ -196,12 +190,12 @@ def _with_stated_dtype(model: Model, whole: Fields, text: Fields) -> Model:
     return replace(model, dtype=torch.bfloat16, dtype_source=source, notes=(*model.notes, note))
 
 
-def _heads_per_gpu(config: Fields, kv_field: str, tp: int) -> tuple[int, int]:
+def _heads_per_gpu(config: Fields, kv_field: str, tp: int, kv_factor: int = 1) -> tuple[int, int]:
     """Query heads are shared out. So are KV heads, until each GPU has one; beyond that they are copied."""
     q_heads = config.integer("num_attention_heads", 1, MAX_HEADS)
-    kv_heads = config.optional_integer(kv_field, 1, MAX_HEADS) or q_heads
+    kv_heads = kv_factor * (config.optional_integer(kv_field, 1, MAX_HEADS) or q_heads)
     if q_heads % kv_heads:
-        raise config.wrong(kv_field, f"a divisor of the {q_heads} query heads")
+        raise config.wrong(kv_field, f"a divisor of the {q_heads} query heads" + f" over {kv_factor}" * (kv_factor > 1))
     sizes = [n for n in range(1, q_heads + 1) if q_heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
     if tp not in sizes:
         raise InputError(
@@ -213,6 +207,8 @@ def _heads_per_gpu(config: Fields, kv_field: str, tp: int) -> tuple[int, int]:
 
 def _head_dim(config: Fields, family: Family) -> int:
     """Where a family has a head dim of its own, the hidden size says nothing about it, so null is an error."""
+    if family.has_latent:
+        return decompressed_head_dim(config)
     if family.shape.head_dim is not None or config.get("head_dim") is not None:
         head_dim = config.integer("head_dim", 1, _LARGEST)
     else:
@@ -245,6 +241,8 @@ def _window(config: Fields, family: Family) -> int | None:
         return None
     if "use_sliding_window" in family.options and not config.switch("use_sliding_window"):
         return None
+    if "sliding_window_size" in family.options and config.get("sliding_window_size") is not None:
+        return config.integer("sliding_window_size", 0, _LARGEST) + 1  # it does not count the query's own key
     return config.optional_integer("sliding_window", 0, 2**63 - 1) or None
 
 

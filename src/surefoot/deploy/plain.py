@@ -9,7 +9,7 @@ from surefoot.deploy.fields import Fields, quote
 
 _REQUIRED = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim")
 # Each is off unless the config states it. The global ones are those of the layers without a window.
-_OPTIONS = ("sliding_window", "attn_logit_softcapping", "global_head_dim", "num_global_key_value_heads")
+_OPTIONS = ("sliding_window", "attn_logit_softcapping", "global_head_dim", "num_global_key_value_heads", "v_head_dim")
 _UNDERSTOOD = {
     *_REQUIRED,
     *_OPTIONS,

@@ -1,22 +1,20 @@
 """The fields that settle, in any family, that the plugin does not serve a model or that a config cannot show it."""
 
 from surefoot.deploy.errors import CannotTellError, NotServedError
+from surefoot.deploy.families import FAMILIES, MULTIMODAL
 from surefoot.deploy.fields import Fields
 
-_LATENT = "multi-head latent attention (MLA)"
+_SPARSE = "sparse multi-head latent attention (MLA with an indexer)"
 _BIDIRECTIONAL = "bidirectional attention"
-# vLLM surely runs these makers' latent attention as MLA. Others' it may expand to ordinary attention, which is served.
-_LATENT_MAKERS = ("deepseek", "kimi")
-# In these the rank has a default, so a config need not show it.
-_LATENT_TYPES = ("deepseek_v2", "deepseek_v3")
+# In these the indexer has defaults, so a config need not show it.
+_SPARSE_TYPES = ("deepseek_v32", "glm_moe_dsa")
 
 _UNSERVED = {
-    "compress_ratios": f"compressed {_LATENT}",
+    "compress_ratios": "compressed multi-head latent attention (MLA)",
     "is_encoder_decoder": "an encoder-decoder layout",
     "add_cross_attention": "cross-attention",
 }
 _UNCLEAR = {
-    "kv_lora_rank": "vLLM may run it as MLA, which is not served, or as ordinary attention",
     "dual_chunk_attention_config": "vLLM may ask for dual chunked attention, which is not served",
     "per_layer_config": "its settings differ from layer to layer",
 }
@@ -27,26 +25,31 @@ def refuse_unserved(config: Fields, whole: Fields) -> None:
     for name, feature in _UNSERVED.items():
         if config.get(name):
             raise _refusal(config, name, feature)
-    is_sparse = config.get("index_topk")  # only vLLM's MLA layers can select keys
-    if config.get("kv_lora_rank") and (is_sparse or str(whole.get("model_type")).startswith(_LATENT_MAKERS)):
-        raise _refusal(config, "kv_lora_rank", _LATENT)
-    if config.get("model_type") in _LATENT_TYPES:
-        raise _refusal(config, "model_type", _LATENT)
+    # Of a listed family the rank may be a default. Only vLLM's MLA layers can select keys.
+    if config.get("index_topk") and (config.get("kv_lora_rank") or _has_latent(config, whole)):
+        raise _refusal(config, "index_topk", _SPARSE)
+    if config.get("model_type") in _SPARSE_TYPES:
+        raise _refusal(config, "model_type", _SPARSE)
     if config.get("is_causal") is not None and not config.switch("is_causal"):
         raise _refusal(config, "is_causal", _BIDIRECTIONAL)
-    if config.get("use_bidirectional_attention") and not has_image_masks(config):
+    # With "vision" an image's tokens, and no others, see each other in both directions.
+    if (tokens := config.get("use_bidirectional_attention")) and tokens != "vision":
         raise _refusal(config, "use_bidirectional_attention", _BIDIRECTIONAL)
     for name, doubt in _UNCLEAR.items():
         if config.get(name):
             raise CannotTellError(f"{config.describe(name)}, so {doubt}.")
-    keys, values = config.get("head_dim"), config.get("v_head_dim")
-    if keys and values and keys != values:
-        raise _refusal(config, "v_head_dim", "keys and values of different head dims")
+    if config.get("kv_lora_rank") and not _has_latent(config, whole):
+        raise CannotTellError(
+            f"{config.describe('kv_lora_rank')}, and in this family vLLM may run that as MLA or as ordinary attention."
+        )
 
 
-def has_image_masks(config: Fields) -> bool:
-    """Whether it says that an image's tokens, and no others, see each other in both directions."""
-    return config.get("use_bidirectional_attention") == "vision"
+def _has_latent(config: Fields, whole: Fields) -> bool:
+    """Whether its family is one of those that are listed with MLA."""
+    name = str(whole.get("model_type"))
+    if wrapper := MULTIMODAL.get(name):
+        name = str((wrapper.any_text_type and config.get("model_type")) or wrapper.text_type)
+    return name in FAMILIES and FAMILIES[name].has_latent
 
 
 def _refusal(config: Fields, name: str, feature: str) -> NotServedError:

@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from enum import StrEnum
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from surefoot import checks
+from surefoot.deploy.deployment import layers_of, towers_of
+from surefoot.deploy.errors import NotServedError
+from surefoot.deploy.latent import over_the_latent
 from surefoot.devices import Gpu
+from surefoot.errors import InputError
 from surefoot.ops import operator_of
 from surefoot.ops.limits import Limits
 from surefoot.ops.model import Model, Weights
@@ -61,6 +65,17 @@ def why_attention_stays(spec: "AttentionSpec", gpu: Gpu) -> str | None:
     return "vLLM's kernel is made for this GPU, and ours for these head sizes is the portable one"
 
 
+def why_mla_stays(model: Model, gpu: Gpu) -> str | None:
+    """``model`` is vLLM's reading, whose first spec is the latent's."""
+    spec: Any = next(iter(layers_of(model)))
+    return why_attention_stays(spec, gpu) if model.latent else None
+
+
+def why_tower_stays(model: Model, gpu: Gpu) -> str | None:
+    specs: list[Any] = list(towers_of(model))
+    return why_attention_stays(specs[0], gpu) if specs else None
+
+
 def vllm_dtype(model_type: str, stated: torch.dtype) -> torch.dtype:
     """What its ``--dtype auto`` makes of the config's, on every GPU that the plugin takes."""
     return stated if stated == torch.float16 and model_type not in _OVERFLOW_IN_FLOAT16 else torch.bfloat16
@@ -71,6 +86,11 @@ def as_run_by(servers: Sequence[Server], model: Model, auto_dtype: torch.dtype, 
 
     ``model`` is the library's reading, ``auto_dtype`` is vLLM's, and ``softcap`` is the config's, in any family.
     """
+    if Server.VLLM in servers and (reason := why_not_under_vllm(model)):
+        if Server.LIBRARY not in servers:
+            raise NotServedError(f"{reason}. For Transformers or a program of your own, give --server library.")
+        servers, note = [Server.LIBRARY], f"This is not for vLLM: {reason}."
+        model = replace(model, notes=(*model.notes, note))
     readings = [
         reading
         for server in servers
@@ -83,11 +103,30 @@ def as_run_by(servers: Sequence[Server], model: Model, auto_dtype: torch.dtype, 
     return replace(first, also=tuple(others), notes=(*model.notes, *_notes(model, first, others)))
 
 
+def why_not_under_vllm(model: Model) -> str | None:
+    """Why the plugin does not get the attention of a model that the library serves."""
+    if model.latent is None:
+        layer = next((each for each in model.attention if each.value_dim != each.head_dim), None)
+        return layer and (
+            f"its v_head_dim is {layer.value_dim} and its head_dim is {layer.head_dim}, and where they differ vLLM "
+            "picks an attention backend of its own"
+        )
+    try:
+        layers_of(over_the_latent(Model(model.family, model.attention, model.vocab), model.latent))
+    except InputError as error:
+        return (
+            f"vLLM attends over the latent (kv_lora_rank and qk_rope_head_dim), where {str(error).partition('. ')[0]}"
+        )
+    return None
+
+
 def _under_vllm(model: Model, dtype: torch.dtype, softcap: float | None) -> list[Model]:
     model = replace(model, page_size=VLLM_PAGE_SIZE)
     if dtype != model.dtype:
         stated = checks.dtype_name(model.dtype)
         model = replace(model, dtype=dtype, dtype_source=f"vLLM's choice for a config that says {stated}")
+    if model.latent:
+        return [over_the_latent(model, model.latent)]
     if softcap is None or model.family in _SOFTCAPPED:
         return [model]
     layers = model.attention.items()

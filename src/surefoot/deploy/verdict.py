@@ -18,15 +18,13 @@ class Verdict:
     dtype_source: str | None = None
     kv_dtype: str | None = None
     kv_dtype_source: str | None = None
-    vllm_flags: tuple[str, ...] = ()  # without which vLLM refuses the plugin for this model
+    vllm_flags: tuple[str, ...] = ()  # no model needs any, but scripts read this key of the JSON
 
 
 def served(model: Model) -> Verdict:
     dtype, kv_dtype = checks.dtype_name(model.dtype), checks.dtype_name(model.kv_dtype or model.dtype)
     reason = f"It runs in {dtype} ({model.dtype_source}), with a {kv_dtype} KV cache ({model.kv_dtype_source})."
-    if model.vllm_flags:
-        reason += f" Image masks are not served, so start vLLM with {' '.join(model.vllm_flags)}."
-    return Verdict("served", reason, dtype, model.dtype_source, kv_dtype, model.kv_dtype_source, model.vllm_flags)
+    return Verdict("served", reason, dtype, model.dtype_source, kv_dtype, model.kv_dtype_source)
 
 
 def refused(error: NotServedError | CannotTellError) -> Verdict:

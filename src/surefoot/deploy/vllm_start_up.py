@@ -13,8 +13,8 @@ import torch
 
 from surefoot import checks, settings
 from surefoot.deploy.config_file import FILE_NAME, local_path
-from surefoot.deploy.servers import is_covered, why_four_bits_stay
-from surefoot.devices import Gpu
+from surefoot.deploy.servers import is_covered, why_four_bits_stay, why_mla_stays
+from surefoot.devices import GPUS, Gpu
 from surefoot.errors import SettingsError
 from surefoot.ops.model import Model, Weights
 
@@ -28,7 +28,7 @@ _CACHE_NAMES = {
 }
 _FIRST_CONFIG, _NO_DOWNLOAD = "VLLM_TRITON_FORCE_FIRST_CONFIG=1", "FLASHINFER_NO_DOWNLOAD=1"
 _NO_AUTOTUNER = "--no-enable-flashinfer-autotune"
-_FP8_CAPABILITY = 89
+_FP8_CAPABILITY, _HOPPER = 89, GPUS["h100"]
 _FOUR_BIT = Weights.FLOAT4, Weights.INT4
 _NOT_SERVED = "Surefoot does not serve their format"
 
@@ -61,7 +61,7 @@ def start_up_of(name: str, model: Model, tp: int, gpu: Gpu | None) -> StartUp:
         if kinds.intersection(_FOUR_BIT) and (backend := _named_backend(setting)):
             environment.append(f"{setting.name}={backend}")
     environment += dict.fromkeys(each for source in sources for each in source.environment)
-    flags = [*_options(model, tp), *model.vllm_flags, *dict.fromkeys(each for one in sources for each in one.flags)]
+    flags = [*_options(model, tp), *dict.fromkeys(each for one in sources for each in one.flags)]
     words = *environment, "vllm serve", shlex.quote(_as_vllm_takes(name)), "--attention-backend SUREFOOT", *flags
     return StartUp(_is_compiled(model), sources, " ".join(words))
 
@@ -106,6 +106,8 @@ def _sources(model: Model, tp: int, gpu: Gpu | None) -> Iterator[Source]:
             "It compiles and autotunes the model. Without it, only steps of decodes run in CUDA graphs.",
             flags=("-cc.mode=0",),
         )
+    if reason := why_mla_stays(model, gpu or _HOPPER):
+        yield _mla(reason, gpu or _HOPPER)
     if left := _experts_left(model, gpu):
         yield _experts(left, model, gpu)
     if parts.has_mamba:
@@ -125,6 +127,14 @@ def _sources(model: Model, tp: int, gpu: Gpu | None) -> Iterator[Source]:
     if parts.model_type in _QWEN3_5:
         explanation = "vLLM's code for this model calls FlashInfer's norms and fused all-reduce, which it compiles."
         yield Source("Qwen3.5", f"{explanation} No switch stops that.", (_NO_DOWNLOAD,), (_NO_AUTOTUNER,))
+
+
+def _mla(reason: str, gpu: Gpu) -> Source:
+    explanation = f"It stays vLLM's, unless with batch invariance or --attention-backend CUSTOM: {reason}."
+    if gpu.arch == _HOPPER.arch:
+        return Source("MLA", f"{explanation} FlashAttention and FlashMLA are prebuilt.")
+    explanation += " vLLM may give it to FlashInfer, which compiles, autotunes and downloads."
+    return Source("MLA", explanation, (_NO_DOWNLOAD,), (_NO_AUTOTUNER,))
 
 
 def _named_backend(setting: settings.Setting[str]) -> str | None:

@@ -1,7 +1,7 @@
 """A model as one GPU of a server sees it. Each operator reads its specs off this."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -15,6 +15,19 @@ class AttentionLayer(NamedTuple):
     window: int | None = None
     softcap: float | None = None
     sinks: bool = False
+    v_head_dim: int | None = None
+
+    @property
+    def value_dim(self) -> int:
+        return self.v_head_dim or self.head_dim
+
+
+class Latent(NamedTuple):
+    """MLA's low-rank projections, which every GPU has whole."""
+
+    kv_rank: int
+    rope_dim: int  # the key's columns that are rotated, and that all heads share
+    q_rank: int | None  # None where the query is projected in one step
 
 
 class Fp8Weights(NamedTuple):
@@ -94,10 +107,16 @@ class Model:
     dtype_source: str = "given"
     kv_dtype_source: str = "given"
     chunk: int | None = None  # the tokens in a chunk, if attention is chunked
-    vllm_flags: tuple[str, ...] = ()  # what vLLM must be started with
+    latent: Latent | None = None
+    # MLA's layers under vLLM, which attend over ragged K/V: causally to new tokens, and with no mask to cached ones.
+    prefill: Mapping[AttentionLayer, int] = field(default_factory=dict)
+    tower: AttentionLayer | None = None  # a vision tower's, over ragged K/V with no mask
     linear: Mapping[LinearLayer, int] = field(default_factory=dict)  # counted like ``attention``
     unread_linear: tuple[str, ...] = ()  # what is not in ``linear``, each as a phrase with the reason
     experts: Mapping[ExpertsLayer, int] = field(default_factory=dict)  # likewise, both
     unread_experts: tuple[str, ...] = ()
     architecture: Architecture = field(default_factory=Architecture, compare=False)
     also: tuple["Model", ...] = ()  # the other ways in which it may be run, whose kernels are wanted too
+
+    def without_tower(self) -> "Model":
+        return replace(self, tower=None, also=tuple(other.without_tower() for other in self.also))
