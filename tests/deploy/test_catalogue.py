@@ -5,6 +5,7 @@ import random
 from dataclasses import replace
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,7 +13,7 @@ import surefoot as sf
 from surefoot.deploy.deployment import Deployment
 from surefoot.devices import GPUS
 from surefoot.ops.sampling.spec import SamplingSpec
-from tests.deploy.random_models import random_attention, random_elementwise, random_linear, random_sampling, serve
+from tests.deploy.random_models import FP8, random_attention, random_elementwise, random_linear, random_sampling, serve
 
 
 @functools.cache
@@ -29,6 +30,26 @@ def needed(target, *specs):
 def test_it_holds_the_kernels_of_any_usual_model(target, dice):
     specs = random_attention(dice).spec(), random_sampling(dice), random_linear(dice), *random_elementwise(dice)
     assert needed(target, *specs) <= catalogue(target)
+
+
+@pytest.mark.parametrize("target", ["h100", "a100", "b200"])
+@given(
+    heads=st.integers(1, 128),
+    dtype=st.sampled_from([torch.bfloat16, torch.float16]),
+    kv_dtype=st.sampled_from([None, *FP8]),
+    invariant=st.booleans(),
+)
+def test_it_holds_deepseek_s_mla_and_the_usual_towers(target, heads, dtype, kv_dtype, invariant):
+    spec = functools.partial(sf.AttentionSpec, q_heads=heads, dtype=dtype, batch_invariant=invariant)
+    dense = functools.partial(spec, kv_heads=heads, page_size=None, causal=False)
+    latent = spec(kv_heads=1, head_dim=576, v_head_dim=512, kv_dtype=kv_dtype)
+    towers = (dense(head_dim=head_dim) for head_dim in (64, 72, 80))
+    assert needed(target, latent, dense(head_dim=192, v_head_dim=128), *towers) <= catalogue(target)
+
+
+def test_it_has_no_dense_latent_since_no_server_passes_one():
+    dense = sf.AttentionSpec(q_heads=16, kv_heads=1, head_dim=576, v_head_dim=512, page_size=None)
+    assert {variant.function for variant in needed("h100", dense) - catalogue("h100")} == {"attend"}
 
 
 def test_a_random_model_is_served():
