@@ -77,11 +77,15 @@ endef
 	$(INSTALL) --no-deps --upgrade --target $(@D)/packers auto-gptq==0.7.1 \
 		--only-binary :all: --python-version 3.11 --platform manylinux2014_x86_64
 $(VLLM_OLDEST)/installed: VLLM := 0.35.0
+# Images need only torchvision's transforms. Its compiled operators do not load beside a CPU build of PyTorch, so the
+# module that refers to them is emptied.
 .venv-vllm/installed $(VLLM_OLDEST)/installed: .venv/installed tests/vllm/requirements.txt tests/vllm/formats.txt
 	$(overlay)
 	$(INSTALL) --requirement tests/vllm/requirements.txt $(FORMATS)
 	$(INSTALL) --no-deps vllm==$(VLLM) xgrammar==0.2.9 compressed-tensors==0.20.1
 	$(PACKERS)
+	$(INSTALL) --no-deps --upgrade --target $(@D)/vision torchvision==0.28.0
+	: > $(@D)/vision/torchvision/_meta_registrations.py
 	touch $@
 
 $(LM_EVAL)/installed: .venv/installed

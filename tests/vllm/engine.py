@@ -49,6 +49,7 @@ def start(model, rounds, env=None, **arguments):
     """Each round is a list of (prompt's token ids, SamplingParams' arguments), or else a call on the engine.
 
     That is a dict of a method's name and its arguments. Under "lora" it names the adapter for the later rounds.
+    Among the arguments, "images" are a prompt's files. A pooling model gives each token's "hidden" state.
     """
     job = json.dumps({"arguments": {"model": str(model)} | ARGUMENTS | arguments, "rounds": rounds})
     env = environment(**{"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | (env or {}))
@@ -90,10 +91,11 @@ def _kinds_of_layer(worker):
 
 if __name__ == "__main__":
     import vllm
+    from PIL import Image
     from vllm.lora.request import LoRARequest
 
     job = json.load(sys.stdin)
-    engine, results = vllm.LLM(skip_tokenizer_init=True, **job["arguments"]), []
+    engine, results = vllm.LLM(**{"skip_tokenizer_init": True} | job["arguments"]), []
     adapter = None
     for requests in job["rounds"]:
         if isinstance(requests, dict):
@@ -104,7 +106,14 @@ if __name__ == "__main__":
                 getattr(engine, method)(**arguments)
             continue
         prompts = [{"prompt_token_ids": prompt} for prompt, _ in requests]
-        for _, options in requests:  # JSON's keys are strings
+        if job["arguments"].get("runner") == "pooling":
+            pooled = engine.encode(prompts, pooling_task="token_embed", use_tqdm=False)
+            results.append([{"hidden": each.outputs.data.tolist()} for each in pooled])
+            continue
+        for prompt, (_, options) in zip(prompts, requests, strict=True):
+            if paths := options.pop("images", None):
+                prompt["multi_modal_data"] = {"image": [Image.open(path) for path in paths]}
+            # JSON's keys are strings.
             options["logit_bias"] = {int(token): bias for token, bias in options.get("logit_bias", {}).items()} or None
         options = [vllm.SamplingParams(detokenize=False, ignore_eos=True, **options) for _, options in requests]
         results.append(list(map(_report, engine.generate(prompts, options, use_tqdm=False, lora_request=adapter))))

@@ -18,7 +18,18 @@ class Platform(CpuPlatform):
         config.compilation_config.custom_ops = ["none"]
         if os.environ.get("CPU_HOST_NO_HYBRID"):
             type(config.model_config).is_hybrid = False
+        scheduler, cache = config.scheduler_config, config.cache_config
+        asked = scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens, cache.enable_prefix_caching
         super().check_and_update_config(config)
+        if config.model_config.use_mla:  # its own kernels for MLA cannot do these
+            scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens, cache.enable_prefix_caching = asked
+
+    @classmethod
+    def get_mla_prefill_backend_cls(cls, mla_selector_config):
+        from vllm.config import get_current_vllm_config  # which imports this module
+
+        named = get_current_vllm_config().attention_config.mla_prefill_backend
+        return named.get_class() if named else super().get_mla_prefill_backend_cls(mla_selector_config)
 
     @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):

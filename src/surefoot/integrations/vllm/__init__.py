@@ -37,6 +37,12 @@ def wants_whole(vllm_config: Any) -> bool:
     return getattr(vllm_config.attention_config.backend, "name", None) == WHOLE
 
 
+def is_ours(backend: Any) -> bool:
+    """Of a member of vLLM's list of backends, or None. Another plugin may have taken CUSTOM."""
+    name = getattr(backend, "name", None)
+    return name == WHOLE or (name == "CUSTOM" and backend.is_overridden() and backend.get_path() == BACKEND)
+
+
 @functools.cache
 def _whole_backend() -> Any:
     """A spawned process unpickles its config before it loads plugins, so unpickling the name must register it."""
@@ -67,6 +73,10 @@ def _watch_for_the_flag() -> None:
     @functools.wraps(construct)
     def construct_worker(worker: Any, *arguments: Any, **options: Any) -> None:
         construct(worker, *arguments, **options)
+        if is_ours(worker.vllm_config.attention_config.backend):
+            from surefoot.integrations.vllm import selection
+
+            selection.install()
         if wants_whole(worker.vllm_config):
             from surefoot.integrations.vllm.takeover import worker as hooks
 

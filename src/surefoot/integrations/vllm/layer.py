@@ -1,5 +1,6 @@
 """One of vLLM's attention layers: its spec, its cache writes and its call."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,8 +15,9 @@ from vllm.v1.attention.backend import AttentionImpl
 from surefoot.deploy.servers import VLLM_PAGE_SIZE
 from surefoot.errors import InputError
 from surefoot.integrations.vllm import sampler
+from surefoot.integrations.vllm.masks import GroupStep
 from surefoot.integrations.vllm.planners import planner_for
-from surefoot.ops.attention.exports import AttentionSpec, KVCache, Step
+from surefoot.ops.attention.exports import AttentionSpec, KVCache, aligned
 
 #: By vLLM's --kv-cache-dtype. None is the model's.
 CACHE_DTYPES = {
@@ -26,6 +28,7 @@ CACHE_DTYPES = {
     "fp8_e4m3": torch.float8_e4m3fn,
     "fp8_e5m2": torch.float8_e5m2,
 }
+ATTENTION_TYPES = ("decoder", "encoder_only")
 
 
 class SurefootImpl(AttentionImpl):
@@ -44,7 +47,8 @@ class SurefootImpl(AttentionImpl):
         sinks: Tensor | None = None,
         **others: Any,
     ) -> None:
-        _refuse_unserved(attn_type, kv_cache_dtype, others)
+        refuse_unserved(kv_cache_dtype, others | {f"attn_type={attn_type}": attn_type not in ATTENTION_TYPES or None})
+        self.is_encoder = attn_type != "decoder"
         self.num_heads, self.head_size, self.num_kv_heads = num_heads, head_size, num_kv_heads
         self.scale, self.kv_cache_dtype = float(scale), kv_cache_dtype
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
@@ -61,6 +65,8 @@ class SurefootImpl(AttentionImpl):
             alibi=alibi_slopes is not None,
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
         )
+        if self.is_encoder:  # a window in both directions is a causal one, with key stops
+            spec = replace(spec, page_size=None, kv_dtype=None, causal=sliding_window is not None)
         self.planner = planner_for(spec, get_current_vllm_config())
         self._sinks = None if sinks is None else self.planner.as_float32(sinks)
         self._slopes = None
@@ -82,7 +88,7 @@ class SurefootImpl(AttentionImpl):
         key: Tensor,
         value: Tensor,
         kv_cache: Tensor,
-        attn_metadata: Step | None,
+        attn_metadata: GroupStep | None,
         output: Tensor,
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
@@ -90,7 +96,10 @@ class SurefootImpl(AttentionImpl):
         """vLLM passes the output's scales only to backends that claim to fuse them."""
         if attn_metadata is None:  # it is measuring memory, and has no cache yet
             return output.zero_()
-        attention, cache = self.planner.ready_for(attn_metadata, get_forward_context()), self.cache_of(layer, kv_cache)
+        forward_pass = get_forward_context()
+        step = attn_metadata.for_layer(self.planner.attention.spec, query.shape[0], layer.use_mm_prefix, forward_pass)
+        attention = self.planner.ready_for(step, forward_pass)
+        cache = KVCache(aligned(key)[None], aligned(value)[None]) if self.is_encoder else self.cache_of(layer, kv_cache)
         return attention(query, cache, out=output, scale=self.scale, sinks=self._sinks, alibi_slopes=self._slopes)
 
     def cache_of(self, layer: Any, kv_cache: Tensor) -> KVCache:
@@ -104,11 +113,10 @@ class SurefootImpl(AttentionImpl):
         return cache
 
 
-def _refuse_unserved(attn_type: str, kv_cache_dtype: str, others: dict[str, Any]) -> None:
+def refuse_unserved(kv_cache_dtype: str, others: dict[str, Any]) -> None:
     """A model that names its backend's class gets here without vLLM's own checks."""
     is_fp8 = kv_cache_dtype.startswith("fp8")
     unserved = {
-        f"{attn_type} attention": attn_type != "decoder",
         f"--kv-cache-dtype {kv_cache_dtype}": kv_cache_dtype not in CACHE_DTYPES,
         "this GPU's kind of fp8 cache": is_fp8 and current_platform.fp8_dtype() != torch.float8_e4m3fn,
         **{f"the attention option {name}": value is not None for name, value in others.items()},

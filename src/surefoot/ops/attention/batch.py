@@ -64,6 +64,13 @@ def batch_of_key_ranges(
     return OffsetBatch(cu_seqlens_q, ends, block_table, max_query_len=max_query_len, **options)
 
 
+def batch_of_ragged(cu_seqlens_q: torch.Tensor, cu_seqlens_k: torch.Tensor, max_query_len: int | None = None) -> Batch:
+    """For requests whose keys lie end to end in one page."""
+    starts = cu_seqlens_k[:-1]
+    table = starts.new_zeros(len(starts), 1)
+    return Batch(cu_seqlens_q, cu_seqlens_k.diff(), table, kv_starts=starts, max_query_len=max_query_len)
+
+
 def without_offsets(batch: Batch, key_offsets: torch.Tensor | None) -> Batch:
     return batch if key_offsets is None else replace(batch, seq_lens=batch.seq_lens - key_offsets)
 

@@ -8,7 +8,7 @@ from surefoot.ops.attention.api.planner import Step, StepPlanner
 from surefoot.ops.attention.api.server import PagedAttention
 from surefoot.ops.attention.backends.tensors import aligned
 from surefoot.ops.attention.backends.workspace import for_short_queries
-from surefoot.ops.attention.batch import Batch, as_int32, batch_of_key_ranges
+from surefoot.ops.attention.batch import Batch, as_int32, batch_of_key_ranges, batch_of_ragged
 from surefoot.ops.attention.spec import FP8, MAX_HEAD_DIM, MAX_QK_DIM, AttentionSpec, are_head_sizes, head_sizes
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "as_int32",
     "batch_of_key_ranges",
     "batch_of_page_list",
+    "batch_of_ragged",
     "for_short_queries",
     "head_sizes",
     "merge_attention",

@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 from vllm.config import CompilationMode
 from vllm.model_executor.custom_op import CustomOp
+from vllm.model_executor.layers.attention import MMEncoderAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
@@ -12,7 +13,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.model_executor.models.utils import PPMissingLayer
 
 from surefoot.integrations.vllm.layer import SurefootImpl
-from surefoot.integrations.vllm.takeover import blocks, experts, linear, mamba, recognition, routing, small
+from surefoot.integrations.vllm.mla import MlaImpl
+from surefoot.integrations.vllm.takeover import blocks, experts, linear, mamba, recognition, routing, small, towers
 from surefoot.integrations.vllm.takeover.report import Report, Verdict
 
 
@@ -26,7 +28,7 @@ def take_over(model: nn.Module, vllm_config: Any) -> Report:
             if name == first_names[module]:  # a gate and shared experts are also children of the experts' runner
                 _take_linear(name, module, vllm_config, report)
         elif isinstance(module, AttentionLayerBase):
-            if isinstance(getattr(module, "impl", None), SurefootImpl):
+            if isinstance(getattr(module, "impl", None), (SurefootImpl, MlaImpl)):
                 report.served["attention layers"] += 1
             else:
                 is_mamba = isinstance(module, MambaMixer2)
@@ -36,6 +38,11 @@ def take_over(model: nn.Module, vllm_config: Any) -> Report:
                 report.has_mamba |= is_mamba
                 if is_mamba and not is_compiled:
                     mamba.shorten_norm(module.norm)
+        elif isinstance(module, MMEncoderAttention):
+            if reason := towers.take_over(module, vllm_config):
+                report.leave(name, reason)
+            else:
+                report.served["attention layers of towers"] += 1
         elif hasattr(module, "routed_experts") and hasattr(module, "router"):
             _take_experts(name, module, model.get_submodule(name.rpartition(".")[0]), vllm_config, report)
         elif isinstance(module, CustomOp) and (kind := small.kind_of(module)):

@@ -22,7 +22,9 @@ _WIDTH = 16  # of the hidden states, which no stand-in minds
 
 
 def has_attention(module: Any) -> bool:
-    return isinstance(getattr(getattr(module, "attn", None), "impl", None), SurefootImpl)
+    """Ours, and with a cache."""
+    impl = getattr(getattr(module, "attn", None), "impl", None)
+    return isinstance(impl, SurefootImpl) and not impl.is_encoder
 
 
 def takes_positions(module: Any) -> bool:

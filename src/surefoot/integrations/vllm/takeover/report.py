@@ -41,10 +41,6 @@ class Report:
             _logger.info_once("Surefoot leaves to vLLM %s (%d): %s", printable(shown), len(names), reason)
 
 
-def log_attention_left(refusal: str) -> None:
-    _logger.info_once("Surefoot leaves a kind of attention to vLLM: %s", refusal.rpartition(": ")[2])
-
-
 def log_first_configs(setting: str) -> None:
     _logger.info_once("Surefoot turns off Triton's autotuner for the Mamba layers. %s=0 keeps it.", setting)
 

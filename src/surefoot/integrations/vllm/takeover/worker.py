@@ -12,14 +12,13 @@ from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.warmup import kernel_warmup
-from vllm.platforms import current_platform
 from vllm.triton_utils import force_first_config
 from vllm.v1.sample.ops import topk_topp_sampler
 
 from surefoot import settings
-from surefoot.integrations.vllm import WHOLE, sampler, wants_whole
+from surefoot.integrations.vllm import sampler, wants_whole
 from surefoot.integrations.vllm.takeover import model
-from surefoot.integrations.vllm.takeover.report import log_attention_left, log_first_configs
+from surefoot.integrations.vllm.takeover.report import log_first_configs
 
 _FIRST_CONFIG = "VLLM_TRITON_FORCE_FIRST_CONFIG"
 
@@ -42,7 +41,6 @@ def install(vllm_config: Any) -> None:
 def _hook_once() -> None:
     sampler.install()
     _take_over_new_models()
-    _leave_unserved_attention()
     _skip_the_filters_warm_up()
     _skip_the_gates_warm_up()
 
@@ -81,22 +79,6 @@ def _choosing_4_bit_layers(vllm_config: Any, model_config: Any) -> AbstractConte
     from surefoot.integrations.vllm.takeover.packed import choice
 
     return choice.choosing(vllm_config, model_config)
-
-
-def _leave_unserved_attention() -> None:
-    """vLLM stops if the backend that was named refuses a layer. With no name it chooses one of its own."""
-    choose = current_platform.get_attn_backend_cls
-
-    def choose_or_leave(selected_backend: Any, *arguments: Any, **options: Any) -> Any:
-        try:
-            return choose(selected_backend, *arguments, **options)
-        except ValueError as refusal:
-            if getattr(selected_backend, "name", None) != WHOLE:
-                raise
-            log_attention_left(str(refusal))
-            return choose(None, *arguments, **options)
-
-    current_platform.get_attn_backend_cls = choose_or_leave
 
 
 def _skip_the_filters_warm_up() -> None:

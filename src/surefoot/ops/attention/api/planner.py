@@ -8,7 +8,6 @@ from surefoot.ops.attention.api.server import PagedAttention
 from surefoot.ops.attention.batch import Batch
 from surefoot.ops.attention.spec import AttentionSpec
 from surefoot.ops.limits import Limits
-from surefoot.runtime.variant import address_of
 
 
 @dataclass(eq=False)
@@ -17,6 +16,7 @@ class Step:
 
     batch: Batch
     revision: int = 0  # counts the times that a drafter has changed the lengths in place
+    mask: object = None  # steps with the same lengths and equal masks have equal key stops
 
 
 class StepPlanner:
@@ -29,7 +29,7 @@ class StepPlanner:
         self.attention = PagedAttention(spec, limits, device=device)
         self._pass: object = None
         self._step: Step | None = None
-        self._lengths: tuple[int, ...] = ()
+        self._lengths: tuple[object, ...] = ()
         self._sinks: list[torch.Tensor] = []
         self._float_sinks: list[torch.Tensor] = []
 
@@ -42,8 +42,13 @@ class StepPlanner:
     def ready_for(self, step: Step, forward_pass: object) -> PagedAttention:
         """``forward_pass`` is any object that is new for each pass."""
         batch = step.batch
-        tensors = batch.cu_seqlens_q.data_ptr(), batch.seq_lens.data_ptr(), address_of(batch.key_stops)
-        lengths = *tensors, len(batch.seq_lens), step.revision
+        lengths = (
+            batch.cu_seqlens_q.data_ptr(),
+            batch.seq_lens.data_ptr(),
+            len(batch.seq_lens),
+            step.revision,
+            step.mask,
+        )
         if forward_pass is not self._pass or lengths != self._lengths:
             if self._sinks:
                 torch._foreach_copy_(self._float_sinks, [sinks.detach() for sinks in self._sinks])
