@@ -82,10 +82,9 @@ $(VLLM_OLDEST)/installed: VLLM := 0.35.0
 .venv-vllm/installed $(VLLM_OLDEST)/installed: .venv/installed tests/vllm/requirements.txt tests/vllm/formats.txt
 	$(overlay)
 	$(INSTALL) --requirement tests/vllm/requirements.txt $(FORMATS)
-	$(INSTALL) --no-deps vllm==$(VLLM) xgrammar==0.2.9 compressed-tensors==0.20.1
+	$(INSTALL) --no-deps vllm==$(VLLM) xgrammar==0.2.9 compressed-tensors==0.20.1 torchvision==0.28.0
 	$(PACKERS)
-	$(INSTALL) --no-deps --upgrade --target $(@D)/vision torchvision==0.28.0
-	: > $(@D)/vision/torchvision/_meta_registrations.py
+	: > "$$(echo $(@D)/lib/*/site-packages)/torchvision/_meta_registrations.py"
 	touch $@
 
 $(LM_EVAL)/installed: .venv/installed

@@ -1,8 +1,6 @@
 """Images, encoders and other masks that are not causal, under real vLLM and against Transformers."""
 
-import os
 import re
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -18,77 +16,130 @@ from tests.attention.scenario import Scenario
 from tests.integrations.models import miniature_config, save_with_tokenizer
 from tests.support import DEVICE, HAS_HOPPER
 from tests.vllm import engine
-from tests.vllm.test_generation import KERNELS, PROMPTS
+from tests.vllm.test_generation import KERNELS, PROMPTS, TEXTS
 from tests.vllm.test_takeover import TOLERANCES
 
-_SPECIAL = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
-_WORDS = [*map(str, range(190)), *("\n" * count for count in range(1, 5)), *_SPECIAL.values()]
-BREAK, START, END, SOFT = (_WORDS.index(word) for word in ("\n\n", *_SPECIAL.values()))
-PER_IMAGE = 16
-#: From where `make test-vllm` puts it.
-WITH_TORCHVISION = {
-    "PYTHONPATH": os.pathsep.join([engine.environment().get("PYTHONPATH", "."), f"{sys.prefix}/vision"])
-}
+_SPECIAL = {f"{name}_token": f"<{name}>" for name in ("boi", "eoi", "image", "boa", "eoa", "audio")}
+_WORDS = [*map(str, range(180)), *("\n" * count for count in range(1, 5)), *_SPECIAL.values()]
+BREAK, START, END, SOFT = (_WORDS.index(word) for word in ("\n\n", "<boi>", "<eoi>", "<image>"))
+IMAGE = -1  # in a prompt
+_TEXT = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
+_TOWER = {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4}
 
 
-def gemma3_with_a_tower(folder):
-    text = miniature_config("gemma3_text", sliding_window=20, layer_types=["sliding_attention", "full_attention"])
-    vision = {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.Gemma3Config(
-        text_config=text,
-        vision_config=vision | {"image_size": 32, "patch_size": 4, "vision_use_head": False},
-        mm_tokens_per_image=PER_IMAGE,
-        boi_token_index=START,
-        eoi_token_index=END,
-        image_token_index=SOFT,
-    )
-    model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
-    for name, parameter in model.named_parameters():
-        if parameter.ndim > 1:
-            parameter.data.normal_(0, 0.03 if "embed_tokens" in name else 0.15)
-    model.save_pretrained(folder)
-    weights = safetensors.torch.load_file(path := folder / "model.safetensors")  # named as in Google's checkpoints
-    names = {name: re.sub(r"^vision_tower\.(?!vision_model)", "vision_tower.vision_model.", name) for name in weights}
-    safetensors.torch.save_file({names[name]: weight for name, weight in weights.items()}, path)
+class WithImages:
+    """A miniature, saved with its processor."""
 
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(_WORDS)}, "0"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Split(" ", "removed")
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, extra_special_tokens=_SPECIAL)
-    pixels = transformers.Gemma3ImageProcessorPil(size={"height": 32, "width": 32})
-    transformers.Gemma3Processor(pixels, tokenizer, image_seq_length=PER_IMAGE).save_pretrained(folder)
-    return model, pixels
+    def __init__(self, folder):
+        config = self.config()
+        self.model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
+        for name, parameter in self.model.named_parameters():
+            if parameter.ndim > 1:
+                parameter.data.normal_(0, 0.03 if "embed_tokens" in name else 0.15)
+        self.model.save_pretrained(folder)
+        words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(_WORDS)}, "0"))
+        words.pre_tokenizer = tokenizers.pre_tokenizers.Split(" ", "removed")
+        special = {"extra_special_tokens": _SPECIAL, "pad_token": "0"}
+        self.processor = self.processor_with(transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special))
+        self.processor.save_pretrained(folder)
 
+    def request(self, prompt, paths):
+        options = {"temperature": 0, "max_tokens": 3, "logprobs": 3, "images": paths}
+        return [self.placeholder if token == IMAGE else token for token in prompt], options
 
-def error_with_images(model, pixels, prompt, paths, result, sees_ahead=True):
-    image = [BREAK, START, *[SOFT] * PER_IMAGE, END, BREAK]
-    expanded = [each for token in prompt for each in (image if token == START else [token])]
-    ids = torch.tensor([expanded + result["tokens"]])
-    inputs = pixels([Image.open(path) for path in paths], return_tensors="pt") if paths else {}
-    with torch.no_grad():
-        logits = model(ids, pixel_values=inputs.get("pixel_values"), token_type_ids=(ids == SOFT) * sees_ahead).logits
-    rows = logits[0, len(expanded) - 1 :].log_softmax(-1)
-    steps = zip(result["logprobs"], rows, strict=False)
-    return max(abs(value - row[int(token)].item()) for step, row in steps for token, value in step.items())
+    def error(self, prompt, paths, result, sees_ahead=True):
+        expanded = [each for token in prompt for each in (self.image if token == IMAGE else [token])]
+        ids, images = torch.tensor([expanded + result["tokens"]]), [Image.open(path) for path in paths]
+        pixels = self.processor.image_processor(images, return_tensors="pt") if images else {}
+        inputs = {name: pixels[name] for name in ("pixel_values", "image_position_ids") if name in pixels}
+        with torch.no_grad():
+            logits = self.model(ids, **inputs, **{self.types: (ids == SOFT).long() * sees_ahead}).logits
+        steps = zip(result["logprobs"], logits[0, len(expanded) - 1 :].log_softmax(-1), strict=False)
+        return max(abs(value - row[int(token)].item()) for step, row in steps for token, value in step.items())
 
 
-@pytest.mark.parametrize("backend", ["SUREFOOT", "CUSTOM"])
-def test_gemma3_with_images(tmp_path, backend):
+class Gemma3(WithImages):
+    placeholder, image, types, side = START, (BREAK, START, *[SOFT] * 16, END, BREAK), "token_type_ids", 32
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        weights = safetensors.torch.load_file(path := folder / "model.safetensors")  # vLLM wants Google's names
+        names = {name: re.sub(r"^(vision_tower\.)(?!vision_model)", r"\1vision_model.", name) for name in weights}
+        safetensors.torch.save_file({names[name]: weight for name, weight in weights.items()}, path)
+
+    def config(self):
+        return transformers.Gemma3Config(
+            text_config=miniature_config("gemma3_text", **_TEXT),
+            vision_config=_TOWER | {"image_size": self.side, "vision_use_head": False},
+            mm_tokens_per_image=16,
+            boi_token_index=START,
+            eoi_token_index=END,
+            image_token_index=SOFT,
+        )
+
+    def processor_with(self, tokenizer):
+        pixels = transformers.Gemma3ImageProcessor(size={"height": self.side, "width": self.side})
+        return transformers.Gemma3Processor(pixels, tokenizer, image_seq_length=16)
+
+
+class Gemma4(WithImages):
+    """An image is longer than the window, and the layers without a window stay causal."""
+
+    placeholder, image, types, side = SOFT, (START, *[SOFT] * 64, END), "mm_token_type_ids", 64
+
+    def config(self):
+        per_layer = {"vocab_size_per_layer_input": 200, "hidden_size_per_layer_input": 16, "global_head_dim": 32}
+        tower = {"num_key_value_heads": 2, "head_dim": 24, "pooling_kernel_size": 2, "default_output_length": 70}
+        return transformers.Gemma4Config(
+            text_config=miniature_config("gemma4_text", use_bidirectional_attention="vision", **_TEXT | per_layer),
+            vision_config=_TOWER | tower | {"position_embedding_size": 32},
+            boi_token_id=START,
+            eoi_token_id=END,
+            image_token_id=SOFT,
+        )
+
+    def processor_with(self, tokenizer):
+        sizes = {"patch_size": 4, "pooling_kernel_size": 2, "max_soft_tokens": 70}
+        pixels, frames = transformers.Gemma4ImageProcessor(**sizes), transformers.Gemma4VideoProcessor(**sizes)
+        sounds = transformers.Gemma4AudioFeatureExtractor()
+        return transformers.Gemma4Processor(sounds, pixels, tokenizer, frames, image_seq_length=70)
+
+
+@pytest.mark.parametrize(("family", "backend"), [(Gemma3, "SUREFOOT"), (Gemma4, "CUSTOM")])
+def test_images(tmp_path, family, backend):
     """Two images, a request with none, and one whose image comes in its second chunk."""
-    model, pixels = gemma3_with_a_tower(tmp_path)
-    paths = [str(tmp_path / f"{seed}.png") for seed in range(3)]
+    gemma, paths = family(tmp_path), [str(tmp_path / f"{seed}.png") for seed in range(3)]
     for seed, path in enumerate(paths):
-        Image.fromarray(np.random.default_rng(seed).integers(0, 256, (32, 32, 3), np.uint8)).save(path)
-    prompts = [([5, START, 7, 8, START, 9], paths[:2]), ([7, 150, 9], []), ([*range(3, 60), START, 4], paths[2:])]
-    requests = [(ids, {"temperature": 0, "max_tokens": 3, "logprobs": 3, "images": own}) for ids, own in prompts]
-    options = {"skip_tokenizer_init": False, "max_num_batched_tokens": 48, "limit_mm_per_prompt": {"image": 2}}
-    env = WITH_TORCHVISION | (KERNELS if backend == "SUREFOOT" else {})
-    (results,), log = engine.run(tmp_path, [requests], env, attention_backend=backend, **options)
+        Image.fromarray(np.random.default_rng(seed).integers(0, 256, (gemma.side, gemma.side, 3), np.uint8)).save(path)
+    prompts = [([5, IMAGE, 7, 8, IMAGE, 9], paths[:2]), ([7, 150, 9], []), ([*range(3, 90), IMAGE, 4], paths[2:])]
+    options = {"max_num_batched_tokens": 80, "limit_mm_per_prompt": {"image": 2, "video": 0, "audio": 0}}
+    options |= {"attention_backend": backend, "skip_tokenizer_init": False}
+    options["disable_chunked_mm_input"] = True  # as on a GPU: an image's later keys must be there to be seen
+    is_whole, requests = backend == "SUREFOOT", [gemma.request(*prompt) for prompt in prompts]
+    (results,), log = engine.run(tmp_path, [requests], KERNELS if is_whole else None, **options)
 
-    for (prompt, own), result in zip(prompts, results, strict=True):
-        assert error_with_images(model, pixels, prompt, own, result) < TOLERANCES["float32"]
-    assert error_with_images(model, pixels, *prompts[0], results[0], sees_ahead=False) > 0.01
-    assert ("attention layers (2)" in log) == (backend == "SUREFOOT")
-    assert ("attention layers of towers (1)" in log) == (backend == "SUREFOOT" and not HAS_HOPPER)
+    for prompt, result in zip(prompts, results, strict=True):
+        assert gemma.error(*prompt, result) < TOLERANCES["float32"]
+    assert gemma.error(*prompts[0], results[0], sees_ahead=False) > 0.01
+    assert ("attention layers (2)" in log) == is_whole
+    assert ("attention layers of towers (1)" in log) == (is_whole and not HAS_HOPPER)
+
+
+@pytest.mark.hub
+def test_a_real_encoder():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    prompts = transformers.AutoTokenizer.from_pretrained(name)(TEXTS)["input_ids"]
+    assert_embeds_like(transformers.AutoModel.from_pretrained(name), name, prompts, None, "SUREFOOT")
+
+
+def assert_embeds_like(model, source, prompts, env, backend):
+    options = {"runner": "pooling", "pooler_config": {"task": "token_embed"}, "skip_tokenizer_init": False}
+    options |= {"max_num_batched_tokens": 128, "max_model_len": 128, "attention_backend": backend}
+    (results,), log = engine.run(source, [[(ids, {}) for ids in prompts]], env, **options)
+    for ids, result in zip(prompts, results, strict=True):
+        expected = torch.nn.functional.normalize(model(torch.tensor([ids])).last_hidden_state[0], dim=-1)
+        torch.testing.assert_close(torch.tensor(result["hidden"]), expected, atol=TOLERANCES["float32"], rtol=0)
+    assert re.search("Surefoot: attention (triton|torch),", log)
 
 
 @pytest.mark.parametrize(
@@ -103,20 +154,7 @@ def test_an_encoder(tmp_path, family, overrides, backend):
     config = miniature_config(family, **overrides)
     model = transformers.AutoModel.from_config(config, attn_implementation="eager").eval()
     save_with_tokenizer(model, tmp_path)
-    options = {
-        "skip_tokenizer_init": False,
-        "runner": "pooling",
-        "pooler_config": {"task": "token_embed"},
-        "max_num_batched_tokens": 128,
-        "max_model_len": 128,
-    }
-    (results,), log = engine.run(
-        tmp_path, [[(ids, {}) for ids in PROMPTS]], KERNELS, attention_backend=backend, **options
-    )
-    for ids, result in zip(PROMPTS, results, strict=True):
-        expected = torch.nn.functional.normalize(model(torch.tensor([ids])).last_hidden_state[0], dim=-1)
-        torch.testing.assert_close(torch.tensor(result["hidden"]), expected, atol=TOLERANCES["float32"], rtol=0)
-    assert "Surefoot: attention triton," in log
+    assert_embeds_like(model, tmp_path, PROMPTS, KERNELS, backend)
 
 
 @pytest.mark.parametrize("window", [None, 6])

@@ -6,7 +6,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.support import HAS_HOPPER
-from tests.vllm import engine
+from tests.vllm import engine, test_takeover
 from tests.vllm.test_experts import with_experts
 from tests.vllm.test_generation import KERNELS, largest_error, miniature
 from tests.vllm.test_takeover import TOLERANCES, WHOLE
@@ -40,9 +40,10 @@ def test_deepseek_v3_on_the_kernels(tmp_path):
     assert "attention triton," in log
 
 
-def test_with_the_whole_decoder(tmp_path):
-    """Without the projection of q, as in DeepSeek V2-Lite. On Hopper, vLLM's MLA is kept while ours is portable."""
-    model = deepseek(tmp_path, q_lora_rank=None, first_k_dense_replace=0)
+def test_deepseek_v2_with_the_whole_decoder(tmp_path):
+    """Like DeepSeek V2-Lite, it does not compress q. On Hopper, vLLM's MLA is kept while ours is portable."""
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "num_key_value_heads": 4}
+    model = test_takeover.miniature(tmp_path, "deepseek_v2", **SIZES | experts, q_lora_rank=None)
     results, log = served(tmp_path, **WHOLE)
     assert largest_error(model, PROMPTS, results) < TOLERANCES[(engine.ARGUMENTS | WHOLE)["dtype"]]
     assert ("attention layers (2)" in log) != HAS_HOPPER
