@@ -16,6 +16,7 @@ from tests.attention.scenario import Scenario
 from tests.support import DEVICE, HAS_GPU, ints
 
 FP8 = torch.float8_e4m3fn, torch.float8_e5m2
+LATENT = {"dim": 576, "v_dim": 512, "latent": True, "page_size": 16}
 
 
 def random_attention(dice, requests=()):
@@ -25,13 +26,19 @@ def random_attention(dice, requests=()):
     by_head = torch.rand(q_heads, device=DEVICE)
     masks = {}, {"causal": False}, {"window": dice.randint(1, 500)}
     scorings = [{}, {"softcap": dice.uniform(5, 50)}, {"alibi_slopes": by_head / 8}] if is_usual else [{}]
+    cache = {
+        "dim": dim,
+        "page_size": dice.choice([16, 32, 48, 64, 528, None]),
+        "kv_dtype": dice.choice([None, None, *FP8]),
+    }
+    if not is_usual:
+        dense = {"page_size": None, "kv_dtype": None}
+        cache |= dice.choice([{}, {}, dense | {"dim": 72}, dense | {"dim": 192, "v_dim": 128}, LATENT])
     return Scenario(
         requests,
-        heads=(q_heads, kv_heads),
-        dim=dim,
-        page_size=dice.choice([16, 32, 48, 64, 528, None]),
+        heads=(q_heads, 1 if "latent" in cache else kv_heads),
+        **cache,
         dtype=dice.choice([torch.bfloat16, torch.float16]),
-        kv_dtype=dice.choice([None, None, *FP8]),
         batch_invariant=dice.random() < 0.3,
         **dice.choice(masks) | dice.choice(scorings) | dice.choice([{}, {"sinks": by_head}]),
     )
@@ -68,7 +75,7 @@ def serve(dice):
     assert attention.backend != "torch" or not HAS_GPU, attention.explain()
     by_head = {name: case.options[name] for name in ("sinks", "alibi_slopes") if name in case.options}
     new = torch.randn_like(case.q[:1, : case.cache.k.shape[2]])
-    case.cache.append(new, new, case.slots[0][-1:])
+    case.cache.append(new, new[..., : case.cache.v.shape[3]], case.slots[0][-1:])
     lse = torch.empty(case.q.shape[:2], device=DEVICE)
     out = attention(case.q, case.cache, lse=lse, **by_head)
     case.assert_matches(out, lse)
