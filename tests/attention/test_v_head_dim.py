@@ -41,12 +41,24 @@ def test_mla_over_an_fp8_cache_that_ends_one_key_into_a_block(backend, heads):
     Scenario([(1, 65), (2, 65)], heads=(heads, 1), **MLA, kv_dtype=E4M3, scales=(0.3, 0.3)).check(backend)
 
 
+def view_of(latent):
+    """Its one head has another stride than the latent's."""
+    return latent[:, :, 0, :512].unsqueeze(2)
+
+
+def test_half_of_a_latent_s_scales_is_refused():
+    latent = torch.zeros(2, 4, 1, 576, device=DEVICE).to(E4M3)
+    with pytest.raises(sf.InputError, match="give the latent's scale as both"):
+        sf.KVCache(latent, latent[..., :512], k_scale=0.1)
+
+
 def test_a_view_is_read_once(monkeypatch):
     if HAS_GPU:
         pytest.skip("it counts the interpreter's loads")
     from triton.runtime.interpreter import InterpreterBuilder
 
     case, load, reads = Scenario([(1, 64)], heads=(16, 1), **MLA), InterpreterBuilder.create_masked_load, []
+    case.cache = sf.KVCache(case.cache.k, view_of(case.cache.k))
     first, size = case.cache.k.data_ptr(), case.cache.k.nbytes
 
     def counted(self, pointers, mask, *rest, **options):
@@ -110,8 +122,8 @@ class TestAppend:
         expected[[6, 1]] = rows[[0, 2]].float()
         assert torch.equal(self.latent.flatten(0, 1).float(), expected)
 
-    def test_a_whole_latent_is_written_by_the_scale_of_k(self):
-        sf.KVCache(self.latent, self.latent[..., :512], k_scale=0.5).append(self.new, None, ints([6, -1, 1]))
+    def test_a_whole_latent_is_written_by_its_scale(self):
+        sf.KVCache(self.latent, view_of(self.latent), k_scale=0.5, v_scale=0.5).append(self.new, None, ints([6, -1, 1]))
         self.assert_holds(2 * self.new)
 
     def test_v_takes_the_place_of_the_first_columns(self):

@@ -11,10 +11,11 @@ import torch
 import transformers
 from PIL import Image
 
+import surefoot as sf
 from tests.attention import reference
 from tests.attention.scenario import Scenario
 from tests.integrations.models import miniature_config, save_with_tokenizer
-from tests.support import DEVICE, HAS_HOPPER
+from tests.support import DEVICE, HAS_HOPPER, ints
 from tests.vllm import engine
 from tests.vllm.test_generation import KERNELS, PROMPTS, TEXTS
 from tests.vllm.test_takeover import TOLERANCES
@@ -133,8 +134,13 @@ def test_a_real_encoder():
 
 
 def assert_embeds_like(model, source, prompts, env, backend):
+    """On Hopper, SUREFOOT would leave these to vLLM."""
     options = {"runner": "pooling", "pooler_config": {"task": "token_embed"}, "skip_tokenizer_init": False}
-    options |= {"max_num_batched_tokens": 128, "max_model_len": 128, "attention_backend": backend}
+    options |= {
+        "max_num_batched_tokens": 128,
+        "max_model_len": 128,
+        "attention_backend": "CUSTOM" if HAS_HOPPER else backend,
+    }
     (results,), log = engine.run(source, [[(ids, {}) for ids in prompts]], env, **options)
     for ids, result in zip(prompts, results, strict=True):
         expected = torch.nn.functional.normalize(model(torch.tensor([ids])).last_hidden_state[0], dim=-1)
@@ -155,6 +161,19 @@ def test_an_encoder(tmp_path, family, overrides, backend):
     model = transformers.AutoModel.from_config(config, attn_implementation="eager").eval()
     save_with_tokenizer(model, tmp_path)
     assert_embeds_like(model, tmp_path, PROMPTS, KERNELS, backend)
+
+
+def test_an_encoder_s_step_that_vllm_calls_causal():
+    """It does unless the model uses its class for encoders, and the block table is a dummy."""
+    from surefoot.integrations.vllm.masks import GroupStep
+    from surefoot.ops.attention.exports import StepPlanner
+
+    q, k, v = torch.randn(3, 12, 2, 16, device=DEVICE)
+    spec = sf.AttentionSpec(q_heads=2, kv_heads=2, head_dim=16, page_size=None, dtype=q.dtype, causal=False)
+    step = GroupStep(sf.Batch(ints([0, 5, 12]), ints([5, 7]), ints([[0], [0]]))).for_layer(spec, 12, True, "pass")
+    out = StepPlanner(spec, sf.Limits(), q.device).ready_for(step, "pass")(q, sf.KVCache(k[None], v[None]))
+    for rows in (slice(5), slice(5, 12)):
+        reference.assert_close(out[rows], reference.attention(q[rows], k[rows], v[rows], causal=False)[0])
 
 
 @pytest.mark.parametrize("window", [None, 6])

@@ -57,7 +57,7 @@ def why_four_bits_stay(weights: Weights, model: Model, gpu: Gpu | None, is_backe
 
 
 def why_attention_stays(spec: "AttentionSpec", gpu: Gpu) -> str | None:
-    """Why ``--attention-backend SUREFOOT`` leaves this spec, of MLA or of a vision tower, to vLLM."""
+    """Why ``--attention-backend SUREFOOT`` leaves this spec, of MLA, an encoder or a tower, to vLLM."""
     if spec.batch_invariant or gpu.capability // 10 < _HOPPER:
         return None
     if not operator_of(spec).backends["hopper"].fit(spec, gpu).unsupported_reason:

@@ -3,15 +3,24 @@
 from typing import Any, ClassVar
 
 import torch
+from vllm.config import get_current_vllm_config
 from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, AttentionMetadataBuilder
 
-from surefoot.deploy.servers import VLLM_PAGE_SIZE
-from surefoot.integrations.vllm import WHOLE, sampler
+from surefoot.deploy.servers import VLLM_PAGE_SIZE, why_attention_stays
+from surefoot.devices import gpu_of, resolve
+from surefoot.integrations.vllm import WHOLE, sampler, wants_whole
 from surefoot.integrations.vllm.layer import ATTENTION_TYPES, CACHE_DTYPES, SurefootImpl
 from surefoot.integrations.vllm.masks import GroupStep, ImageStops
 from surefoot.integrations.vllm.planners import can_be_captured, limits_of
 from surefoot.integrations.vllm.start_up import log_start_up
-from surefoot.ops.attention.exports import MAX_HEAD_DIM, Batch
+from surefoot.ops.attention.exports import MAX_HEAD_DIM, AttentionSpec, Batch
+
+
+def slower_than_vllm(kind: str, spec: AttentionSpec) -> list[str]:
+    """As reasons to refuse a layer. Only ``SUREFOOT`` has any, since it alone can leave one to vLLM."""
+    config = get_current_vllm_config()
+    reason = wants_whole(config) and why_attention_stays(spec, gpu_of(resolve(config.device_config.device)))
+    return [f"for {kind}, {reason}"] if reason else []
 
 
 class Claims:
@@ -80,6 +89,14 @@ class WholeBackend(SurefootBackend):
     @staticmethod
     def get_name() -> str:
         return WHOLE
+
+    @classmethod
+    def validate_configuration(cls, head_size: int, dtype: torch.dtype, **asked: Any) -> list[str]:
+        reasons: list[str] = super().validate_configuration(head_size, dtype, **asked)
+        if reasons or asked["attn_type"] == "decoder":
+            return reasons
+        options = {"page_size": None, "dtype": dtype, "batch_invariant": asked["use_batch_invariant"]}
+        return slower_than_vllm("an encoder", AttentionSpec(q_heads=1, kv_heads=1, head_dim=head_size, **options))
 
 
 class SurefootBuilder(AttentionMetadataBuilder):

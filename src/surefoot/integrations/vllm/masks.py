@@ -46,19 +46,21 @@ class GroupStep(Step):
     def for_layer(self, spec: AttentionSpec, tokens: int, minds_images: bool, forward_pass: object) -> Step:
         """The stops are worked out in the forward pass, so that a graph that holds it is right for any batch."""
         images = self.mm_prefix_range_tensor if minds_images else None
-        if self.causal is True and images is None:
+        is_encoder = spec.page_size is None  # its keys are in no cache, and vLLM may still call its step causal
+        causal = False if is_encoder else self.causal
+        if causal is True and images is None:
             return self
         if forward_pass is not self._pass:
             self._pass, self._by_kind = forward_pass, {}
-        kind = spec.page_size, spec.causal, spec.window, images is None
+        kind = is_encoder, spec.causal, spec.window, images is None
         if kind not in self._by_kind:
             batch, stops = self.batch, images
-            if spec.page_size is None:  # an encoder, whose keys are in no cache
+            if is_encoder:
                 batch = batch_of_ragged(batch.cu_seqlens_q, batch.cu_seqlens_q, batch.max_query_len)
-            if spec.causal and self.causal is not True:
-                ahead = _stops_ahead(batch, tokens, spec.window, self.causal)
+            if spec.causal and causal is not True:
+                ahead = _stops_ahead(batch, tokens, spec.window, causal)
                 stops = ahead if images is None else ahead.maximum(images[:tokens])
-            mask = images is None, self.causal if isinstance(self.causal, bool) else id(self.causal)
+            mask = images is None, causal if isinstance(causal, bool) else id(causal)
             self._by_kind[kind] = Step(replace(batch, key_stops=stops), self.revision, mask)
         return self._by_kind[kind]
 

@@ -17,10 +17,9 @@ from vllm.model_executor.layers.attention.mla_attention import (
 )
 from vllm.v1.attention.backend import AttentionCGSupport
 
-from surefoot.deploy.servers import VLLM_PAGE_SIZE, why_attention_stays
-from surefoot.devices import gpu_of, resolve
-from surefoot.integrations.vllm import mla_prefill, sampler, wants_whole
-from surefoot.integrations.vllm.backend import Claims
+from surefoot.deploy.servers import VLLM_PAGE_SIZE
+from surefoot.integrations.vllm import mla_prefill, sampler
+from surefoot.integrations.vllm.backend import Claims, slower_than_vllm
 from surefoot.integrations.vllm.layer import CACHE_DTYPES, refuse_unserved
 from surefoot.integrations.vllm.planners import can_be_captured, planner_for
 from surefoot.integrations.vllm.selection import MLA
@@ -57,12 +56,10 @@ class MlaBackend(Claims, MLACommonBackend):
         if asked["use_sparse"]:
             return ["sparse MLA not supported"]
         reasons: list[str] = super().validate_configuration(head_size, dtype, **asked)
-        if not reasons and wants_whole(config := get_current_vllm_config()):
-            latent = getattr(config.model_config.hf_text_config, "kv_lora_rank", None) or head_size - 64
-            spec = _latent_spec(1, head_size, latent, dtype, asked["kv_cache_dtype"] or "auto")
-            if reason := why_attention_stays(spec, gpu_of(resolve(config.device_config.device))):
-                reasons.append(f"for MLA, {reason}")
-        return reasons
+        if reasons:
+            return reasons
+        latent = getattr(get_current_vllm_config().model_config.hf_text_config, "kv_lora_rank", None) or head_size - 64
+        return slower_than_vllm("MLA", _latent_spec(1, head_size, latent, dtype, asked["kv_cache_dtype"] or "auto"))
 
 
 @dataclass
@@ -102,6 +99,8 @@ class MlaBuilder(MLACommonMetadataBuilder):
 class MlaImpl(MLACommonImpl):
     """vLLM multiplies the queries into the latent's space, and the results out of it."""
 
+    supports_pcp = False
+
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         others = {name: options[name] for name in ("alibi_slopes", "sliding_window", "logits_soft_cap")}
@@ -111,7 +110,8 @@ class MlaImpl(MLACommonImpl):
         config, dtype = get_current_vllm_config(), torch.get_default_dtype()
         spec = _latent_spec(self.num_heads, self.head_size, self.kv_lora_rank, dtype, self.kv_cache_dtype)
         self.planner = planner_for(spec, config)
-        mla_prefill.make_default(config)
+        if not envs.VLLM_BATCH_INVARIANT:  # with it, every token attends to the latent
+            mla_prefill.make_default(config)
         sampler.install()
 
     def do_kv_cache_update(

@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from vllm import envs
 from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum
@@ -40,14 +39,11 @@ class MlaPrefill(MLAPrefillBackend):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        if not envs.VLLM_BATCH_INVARIANT:  # with it, every token attends to the latent
-            config, heads = self.vllm_config, self.num_heads
-            sizes = head_sizes(self.qk_nope_head_dim + self.qk_rope_head_dim, self.v_head_dim)
-            spec = AttentionSpec(
-                q_heads=heads, kv_heads=heads, page_size=None, dtype=config.model_config.dtype, **sizes
-            )
-            self._for_new_tokens = planner_for(spec, config)
-            self._for_context = planner_for(replace(spec, causal=False), config)
+        config, heads = self.vllm_config, self.num_heads
+        sizes = head_sizes(self.qk_nope_head_dim + self.qk_rope_head_dim, self.v_head_dim)
+        spec = AttentionSpec(q_heads=heads, kv_heads=heads, page_size=None, dtype=config.model_config.dtype, **sizes)
+        self._for_new_tokens = planner_for(spec, config)
+        self._for_context = planner_for(replace(spec, causal=False), config)
 
     def prepare_metadata(self, prefill: Any) -> None:
         edges, chunks = prefill.query_start_loc, prefill.chunked_context.chunks if prefill.chunked_context else ()

@@ -6,7 +6,14 @@ from torch import Tensor
 from surefoot.errors import InputError
 from surefoot.ops.attention.api import value_checks
 from surefoot.ops.attention.api.engine import has_kernels, record_rows
-from surefoot.ops.attention.backends.tensors import Scaled, aligned, cache_tensor, head_tensor, is_aligned
+from surefoot.ops.attention.backends.tensors import (
+    Scaled,
+    aligned,
+    cache_strides,
+    cache_tensor,
+    head_tensor,
+    is_aligned,
+)
 from surefoot.ops.attention.backends.variants import append_variant
 from surefoot.runtime.loader import load_once
 from surefoot.runtime.opaque import opaque
@@ -52,7 +59,7 @@ def append(
 
 def _is_view(v: Tensor, k: Tensor) -> bool:
     """Whether V is some of K's first columns."""
-    return v.shape[3] < k.shape[3] and v.data_ptr() == k.data_ptr() and v.stride() == k.stride()
+    return v.shape[3] < k.shape[3] and v.data_ptr() == k.data_ptr() and cache_strides(v) == cache_strides(k)
 
 
 def _with_kernel(k_new: Tensor, v_new: Tensor, slots: Tensor, k: Scaled, v: Scaled) -> None:

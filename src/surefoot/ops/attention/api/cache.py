@@ -25,6 +25,8 @@ class KVCache:
             raise InputError("k is uint8. View an fp8 cache as its float8 type; 4-bit caches are not supported.")
         checks.tensor("k", k, ("pages", "page_size", "kv_heads", "head_dim"), (*checks.FLOATS, *FP8))
         checks.tensor("v", v, (*k.shape[:3], "v_head_dim"), (k.dtype,), k.device)
+        if k.shape[2] == 1 and v.shape[3] < k.shape[3] and (k_scale is None) != (v_scale is None):
+            raise InputError("Only one of k_scale and v_scale is given. For MLA, give the latent's scale as both.")
         checks.unit_stride("k", k)
         checks.unit_stride("v", v)
         self._keys, self._values = _scaled("k_scale", k, k_scale), _scaled("v_scale", v, v_scale)

@@ -60,10 +60,16 @@ def head_tensor(name: str, tensor: torch.Tensor) -> tuple[int, int, int]:
 def cache_tensor(name: str, cache: Scaled) -> tuple[int, int, int, int, float, int]:
     """`CacheTensor` and `Scale`."""
     tensor, scale, scale_tensor = cache
-    base, (page_stride, slot_stride, head_stride, last) = tensor.data_ptr(), tensor.stride()
+    base, (page_stride, slot_stride, head_stride, last) = tensor.data_ptr(), cache_strides(tensor)
     if last != 1 or (base | (page_stride | slot_stride | head_stride) * tensor.itemsize) & 15:
         page_stride, slot_stride, head_stride = _used_strides(name, tensor)
     return base, page_stride, slot_stride, head_stride, scale, address_of(scale_tensor)
+
+
+def cache_strides(tensor: torch.Tensor) -> tuple[int, int, int, int]:
+    """With 0 for an axis of one, whose own is arbitrary. So a V that is a view of K has K's."""
+    (pages, slots, heads, _), (page_stride, slot_stride, head_stride, last) = tensor.shape, tensor.stride()
+    return page_stride * (pages != 1), slot_stride * (slots != 1), head_stride * (heads != 1), last
 
 
 def block_table_of(block_table: torch.Tensor, cache_shape: torch.Size) -> tuple[int, int, int, int, int]:
