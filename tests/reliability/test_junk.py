@@ -75,6 +75,13 @@ def test_a_window_that_begins_past_the_table(batch_invariant):
         assert not case.server()(case.q, case.cache).any()
 
 
+@pytest.mark.parametrize("rows", [0, 3])
+def test_key_stops_beside_a_q_that_is_shorter_than_its_plan(rows):
+    case = Scenario([(9, 40)], key_stops=[40] * 9)
+    with watched():
+        assert case.server()(case.q[:rows], case.cache).isfinite().all()
+
+
 @pytest.mark.skipif(HAS_GPU, reason="it tests the interpreter's check")
 def test_a_read_past_a_tensor_is_noticed(monkeypatch):
     case = Scenario([(1, 40)])

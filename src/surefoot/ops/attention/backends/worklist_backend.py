@@ -118,4 +118,5 @@ class WorkListBackend(AttentionBackend, Generic[Own]):
         work = self._placed(workspace.data_ptr(), is_pending).work
         score_args = call.scale, self._softcap, address_of(call.sinks), address_of(call.slopes)
         decodes_only = tokens <= self._longest_decode or (hint is not None and hint <= self._longest_decode)
-        self._launch(cache + inputs + (address_of(batch.key_stops),) + outputs + work + score_args, decodes_only)
+        key_stops = address_of(batch.key_stops) if tokens else 0  # rows past the end of q read its last row's
+        self._launch(cache + inputs + (key_stops,) + outputs + work + score_args, decodes_only)

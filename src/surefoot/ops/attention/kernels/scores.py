@@ -8,7 +8,7 @@ import triton.language as tl
 from surefoot.ops.attention.kernels.arguments import AttendConstants, GqaSizes, MaskArgs, ScoreArgs
 from surefoot.ops.attention.kernels.packing import PackedRows, token_of
 from surefoot.ops.attention.kernels.worklist import Tile
-from surefoot.runtime.kernels.common import INF, LOG2_E, is_given
+from surefoot.runtime.kernels.common import INF, LOG2_E, load_or
 
 #: From here on, rounding a score to float32 can move it by more than 2, and so its weight by more than 4 times.
 _COARSE = tl.constexpr(2.0**26)
@@ -73,10 +73,10 @@ def score_params(
     else:
         factor = (score_args.softcap if C.SOFTCAP else scale) * LOG2_E
     flip, factor = tl.where(factor > 0, 1.0, factor), _factor(tl.where(factor > 0, factor, 1.0))
+    key_stops = mask_args.key_stops + 0 * rows.token  # by row, since the interpreter cannot broadcast the mask
+    stop = load_or(key_stops, tl.minimum(rows.token, sizes.tokens - 1), 0)
     visible = _visible_keys(position, tile, mask_args)
-    if is_given(mask_args.key_stops):
-        stop = tl.minimum(tl.load(mask_args.key_stops + rows.token, mask=rows.valid, other=0), tile.key_stop)
-        visible = KeyRange(visible.start, tl.maximum(visible.stop, stop))
+    visible = KeyRange(visible.start, tl.maximum(visible.stop, tl.minimum(stop, tile.key_stop)))
     return ScoreParams(scale, score_args.softcap, factor, flip, position, slope, visible, common)
 
 

@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from surefoot.ops.attention.kernels.arguments import BlockTable, CacheTensor, MaskArgs
+from surefoot.ops.attention.kernels.arguments import BlockTable, CacheTensor, MaskArgs, Scale
 from surefoot.ops.attention.kernels.hopper.arguments import CONSUMER_ROWS, HopperConstants
 from surefoot.ops.attention.kernels.hopper.epilogue import EpilogueArgs, close_segment, epilogue
 from surefoot.ops.attention.kernels.hopper.items import BOX, Span, span_of, take_item
@@ -73,7 +73,7 @@ def consume(
     if RANK == 0 and C.PREFETCH_N:
         prefetch_kv(k, v, table, item, gl.arange(0, C.PREFETCH_N, gl.BlockedLayout([1], [32], [4], [0])), C)
     pdl_wait(C.PDL)
-    k_scale, v_scale = scale_of(scales[0]), scale_of(scales[1])
+    k_scale, v_scale = scale_of(scales[0]), scales[1]
 
     while item.partials > 0:
         own, span = _own_rows(item, RANK), span_of(item.tile, C)
@@ -97,7 +97,7 @@ def _attend(
     item: WorkItem,
     params: ScoreParams,
     mask_args: MaskArgs,
-    v_scale: gl.tensor,
+    v_scale: Scale,
     to: EpilogueArgs,
     RANK: gl.constexpr,
     C: HopperConstants,
@@ -105,6 +105,7 @@ def _attend(
     """The mainloop. The tensor cores compute one block's PV product while the next block's softmax runs.
 
     With batch invariance that goes on across segments: each is closed while the next one's first P waits.
+    No register is spare, so little is held through the loop: V's scale, for one, is loaded after it.
     """
     dtype: gl.constexpr = inputs.v.data.dtype
     span = span_of(item.tile, C)
@@ -119,9 +120,10 @@ def _attend(
     consumer_release(inputs.k, n)
     p, stats = first_softmax(masked_scores(qk, params, first_key, C), params.factor)
     packed = pack(p, dtype)
-    _zero_out_of_range_rows(inputs.v, n, span.start, span, C)
+    start, stop = span.start - span.origin, span.stop - span.origin
+    _zero_out_of_range_rows(inputs.v, n, start, start, stop, C)
 
-    for block in range(1, span.blocks):
+    for key in range(first_key + C.BLOCK_N, first_key + span.blocks * C.BLOCK_N, C.BLOCK_N):
         consumer_wait(inputs.k, n + 1)
         _pingpong_wait(inputs.pingpong, n - done.items, RANK, C)
         qk_gemm = warpgroup_mma(
@@ -135,7 +137,7 @@ def _attend(
 
         qk = warpgroup_mma_wait(1, deps=[qk_gemm])
         consumer_release(inputs.k, n + 1)
-        key, earlier = first_key + block * C.BLOCK_N, stats
+        earlier = stats
         raw = masked_scores(qk, params, key, C)
         if C.INVARIANT:
             continues = key != next_segment
@@ -160,11 +162,11 @@ def _attend(
 
     if not C.Q_IN_REGS:
         consumer_release(inputs.queries, done.items)
-    _zero_out_of_range_rows(inputs.v, n, span.stop, span, C)
+    _zero_out_of_range_rows(inputs.v, n, stop, 0, stop, C)  # the rows before `start` are zeros by now
     consumer_wait(inputs.v, n)
     acc = warpgroup_mma(as_operand(packed, dtype, C), stage_buffer(inputs.v, n), acc, use_acc=continues)
     consumer_release(inputs.v, n)
-    epilogue(as_state(acc, stats, params.factor), v_scale, item, segments, to, C)
+    epilogue(as_state(acc, stats, params.factor), scale_of(v_scale), item, segments, to, C)
 
 
 @gluon.jit
@@ -181,19 +183,20 @@ def _take_queries(pipeline: Pipeline, n: gl.tensor, RANK: gl.constexpr, C: Hoppe
 
 
 @gluon.jit
-def _zero_out_of_range_rows(values: Pipeline, n: gl.tensor, edge: gl.tensor, span: Span, C: HopperConstants) -> None:
+def _zero_out_of_range_rows(
+    values: Pipeline, n: gl.tensor, edge: gl.tensor, start: gl.tensor, stop: gl.tensor, C: HopperConstants
+) -> None:
     """If an end of the span falls inside a box, zero the rows outside it: their weight is 0, but 0 * NaN is NaN.
 
-    Every consumer writes the same bytes, so none need wait for another.
+    Slots count from the span's origin. Every consumer writes the same bytes, so none need wait for another.
     """
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    offset = edge - span.origin
-    if offset % BOX != 0:
-        slots = span.origin + (offset & -BOX) + gl.arange(0, BOX, gl.SliceLayout(1, LAYOUT))
-        own = (slots >= span.start) & (slots < span.stop)
+    if edge % BOX != 0:
+        slots = (edge & -BOX) + gl.arange(0, BOX, gl.SliceLayout(1, LAYOUT))
+        own = (slots >= start) & (slots < stop)
         consumer_wait(values, n)
         for column in gl.static_range(C.BLOCK_D // box_width(C.BLOCK_D, values.data.dtype)):
-            target = box(values.data, stage_of(values, n), offset % C.BLOCK_N // BOX, column, BOX, 2)
+            target = box(values.data, stage_of(values, n), edge % C.BLOCK_N // BOX, column, BOX, 2)
             elements = target.load(LAYOUT)
             target.store(gl.where(own[:, None], elements, gl.zeros_like(elements)))
         fence_async_shared()
