@@ -67,8 +67,10 @@ def why_attention_stays(spec: "AttentionSpec", gpu: Gpu) -> str | None:
 
 def why_mla_stays(model: Model, gpu: Gpu) -> str | None:
     """``model`` is vLLM's reading, whose first spec is the latent's."""
+    if not model.latent:
+        return None
     spec: Any = next(iter(layers_of(model)))
-    return why_attention_stays(spec, gpu) if model.latent else None
+    return why_attention_stays(spec, gpu)
 
 
 def why_tower_stays(model: Model, gpu: Gpu) -> str | None:

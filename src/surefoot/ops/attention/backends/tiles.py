@@ -69,8 +69,8 @@ _INVARIANT = {
     256: Tiling(block_m=64, block_n=32, warps=8, stages=3, programs=1, costs=_STREAMING),
     512: Tiling(block_m=16, block_n=32, warps=8, stages=2, programs=1, costs=_STREAMING),
 }
-# A latent's queries and sums both stay in registers. Of the tiles compiled for sm90, this is the largest whose loop
-# spills none.
+# A latent's queries and sums both stay in registers. Of the tiles compiled for sm90, this is the largest whose loops
+# spill none.
 _LATENT = Tiling(block_m=16, block_n=32, warps=8, stages=3, programs=1, costs=_STREAMING)
 # True float32 has no tensor cores, and its products live in registers.
 _FLOAT32 = Tilings(

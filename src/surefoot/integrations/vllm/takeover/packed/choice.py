@@ -13,13 +13,14 @@ from vllm.model_executor.model_loader.utils import get_model_cls
 from vllm.platforms import current_platform
 
 from surefoot import settings
+from surefoot.deploy.schemes import INT4_GROUP_MULTIPLE
 from surefoot.integrations.vllm.takeover import linear as any_linear
 from surefoot.integrations.vllm.takeover.packed import experts, linear, methods
 from surefoot.integrations.vllm.takeover.packed.layouts import INT4, Layout
 from surefoot.integrations.vllm.takeover.packed.unbound import replaced, without_kernels
 from surefoot.integrations.vllm.takeover.report import Verdict
 
-_GROUP_MULTIPLE, _FIRST_WITH_FP4 = 32, 10
+_FIRST_WITH_FP4 = 10
 #: Packages of ``vllm.models`` whose own code reads a 4-bit layer's tensors.
 _BOUND_TO_LAYOUTS = (
     *("deepseek_v4", "deepseek_v41", "ergo", "flint", "glm5next", "hy_v4", "inkling", "inkling2", "kimi_k3"),
@@ -87,7 +88,7 @@ def _why_not(layer: Any, layout: Layout, group: int | None, vllm_config: Any) ->
         columns = [any_linear.columns_of(layer)]
     if reason or group is None:
         return reason
-    if group % _GROUP_MULTIPLE if layout.format == INT4 else group != methods.FP4_GROUPS[layout.format]:
+    if group % INT4_GROUP_MULTIPLE if layout.format == INT4 else group != methods.FP4_GROUPS[layout.format]:
         return f"it has no kernel for {layout.format} in groups of {group}"
     return next((f"its rows of {k} end inside a group of {group}" for k in columns if k % group), None)
 

@@ -7,13 +7,14 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import kNvfp4Stat
 
 from surefoot.integrations.vllm.takeover.packed import layouts
 from surefoot.integrations.vllm.takeover.packed.layouts import Layout
+from surefoot.ops.linear.exports import PACKINGS
 
 #: The quantisation configs that may choose one.
 CONFIGS = (
     *("auto_awq", "auto_gptq", "moe_wna16", "compressed-tensors"),
     *("modelopt_fp4", "modelopt_mixed", "mxfp4", "gpt_oss_mxfp4"),
 )
-FP4_GROUPS = {layouts.NVFP4: 16, layouts.MXFP4: 32}
+FP4_GROUPS = {layouts.NVFP4: PACKINGS["nvfp4"].group, layouts.MXFP4: PACKINGS["mxfp4"].group}
 _FIXED = {
     **dict.fromkeys(("CompressedTensorsW4A4Fp4", "CompressedTensorsW4A4Nvfp4MoEMethod"), layouts.COMPRESSED_NVFP4),
     **dict.fromkeys(("GptOssMxfp4MoEMethod", "Mxfp4MoEMethod"), layouts.PLAIN_MXFP4),
