@@ -1,18 +1,19 @@
 """The sm90 backend. One launch serves both queues, so that a mixed batch's decodes run beside its prefill."""
 
+from dataclasses import replace
+
 import torch
 
 from surefoot.devices import Gpu
-from surefoot.ops.attention.backends.hopper_tiles import HEAD_DIMS, HopperTilings, choose_hopper_tilings, plan_tilings
+from surefoot.ops.attention.backends.hopper_tiles import HopperTilings, find_hopper_tilings, plan_tilings
 from surefoot.ops.attention.backends.hopper_variants import box_of, hopper_variants
-from surefoot.ops.attention.backends.tensors import Scaled, cache_tensor
+from surefoot.ops.attention.backends.tensors import Scaled, alignment, cache_tensor
 from surefoot.ops.attention.backends.tiles import Tilings
 from surefoot.ops.attention.backends.variants import AttentionVariants
 from surefoot.ops.attention.backends.worklist_backend import Arguments, WorkListBackend
 from surefoot.ops.attention.backends.workspace import Layout
 from surefoot.ops.attention.kernels.arguments import CacheTensor, QueueChoice
-from surefoot.ops.attention.kernels.hopper.arguments import BOX_SLOTS
-from surefoot.ops.attention.spec import AttentionSpec
+from surefoot.ops.attention.spec import AttentionSpec, describe_heads
 from surefoot.runtime.backends import Fit
 from surefoot.runtime.fits import hopper_fit
 from surefoot.runtime.tensor_map import encode_tensor_map
@@ -29,17 +30,19 @@ class HopperBackend(WorkListBackend[HopperTilings]):
             return fit
         if spec.dtype == torch.float32:
             return Fit("the tensor cores have no true float32")
-        if spec.value_dim != spec.head_dim:
-            return Fit(f"V's head dim is {spec.value_dim} and K's is {spec.head_dim}, and it needs them alike")
-        if spec.head_dim not in HEAD_DIMS:
-            return Fit(f"the head dim is {spec.head_dim}, and it covers 64, 128 and 256")
-        if (spec.page_size or 0) % BOX_SLOTS:
-            return Fit(f"the page size is {spec.page_size}, and it copies {BOX_SLOTS} slots at a time")
+        if not find_hopper_tilings(replace(spec, batch_invariant=False)):
+            return Fit(f"it has no tiles for {describe_heads(spec)}")
+        if not find_hopper_tilings(spec):
+            return Fit(f"with batch invariance, its shared memory has no room for {describe_heads(spec)}")
+        if min(alignment(dim, spec.cache_dtype) for dim in (spec.head_dim, spec.value_dim)) < 16:
+            return Fit("it copies 16 bytes at a time, so in fp8 a head dim must be a multiple of 16")
         return fit
 
     @classmethod
     def default_tilings(cls, spec: AttentionSpec, gpu: Gpu) -> HopperTilings:
-        return choose_hopper_tilings(spec)
+        tilings = find_hopper_tilings(spec)
+        assert tilings is not None, "the spec does not fit"
+        return tilings
 
     @classmethod
     def declare(cls, spec: AttentionSpec, tilings: HopperTilings, gpu: Gpu) -> AttentionVariants:
@@ -83,4 +86,4 @@ class HopperBackend(WorkListBackend[HopperTilings]):
         sizes, strides = (pages, heads, page_size, head_dim), (cache.page_stride, cache.head_stride, cache.slot_stride)
         used = [stride if length > 1 else 0 for length, stride in zip(sizes, strides, strict=False)]
         itemsize = self._spec.cache_dtype.itemsize
-        return encode_tensor_map(self._device.index, address, itemsize, sizes, used, box_of(self._spec))
+        return encode_tensor_map(self._device.index, address, itemsize, sizes, used, box_of(head_dim, itemsize))

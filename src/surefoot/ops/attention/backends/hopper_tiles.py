@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from surefoot.devices import Gpu
 from surefoot.ops.attention.backends.tiles import Costs, Tiling, Tilings, choose_tilings
-from surefoot.ops.attention.kernels.hopper.arguments import CONSUMER_ROWS
+from surefoot.ops.attention.kernels.hopper.arguments import ACCUMULATORS, CONSUMER_ROWS
 from surefoot.ops.attention.spec import AttentionSpec
+from surefoot.runtime.variant import round_up
 
 
 class Registers(NamedTuple):
@@ -15,6 +16,7 @@ class Registers(NamedTuple):
     consumer: int
     producer: int
     upcaster: int = 0
+    scorer: int = 0  # only for a wide head, whose accumulators take the consumer's share
 
 
 @dataclass(frozen=True)
@@ -31,21 +33,30 @@ class HopperTiling:
     intra_wg_overlap: bool = True
     prefetch_n: int = 128
     programs: int = 1  # resident on one SM
+    x: int = 0
 
     @property
     def block_m(self) -> int:
         return self.consumers * CONSUMER_ROWS
 
     @property
+    def is_wide(self) -> bool:
+        return self.registers.scorer > 0
+
+    @property
     def tiling(self) -> Tiling:
-        warps = 4 * (self.consumers + 1 + bool(self.fp8_stages))
+        warps = 4 * len(self._shares)
         return Tiling(self.block_m, self.block_n, warps, self.stages, self.programs, self.costs, self.prefetch_n)
 
     @property
     def mean_registers(self) -> int:
         """What each thread is launched with, before the warpgroups trade."""
-        shares = [self.registers.consumer] * self.consumers + [count for count in self.registers[1:] if count]
-        return sum(shares) // len(shares)
+        return sum(self._shares) // len(self._shares)
+
+    @property
+    def _shares(self) -> list[int]:
+        consumer, *others = self.registers
+        return [consumer] * (ACCUMULATORS if self.is_wide else self.consumers) + [count for count in others if count]
 
 
 class HopperTilings(NamedTuple):
@@ -59,52 +70,75 @@ _DECODE_FP8, _PREFILL_FP8 = Registers(216, 40, 80), Registers(208, 40, 56)
 # ptxas wants the launch to have room for a product's 256 columns, which raises the mean for a head dim of 256.
 _D256_FP8 = HopperTiling(1, 64, 2, Registers(256, 96, 128), _STREAMING, fp8_stages=2)
 
-# By head dim and the bytes of a cached element. Measured on an H100 80GB HBM3 with the cases of `surefoot bench`, which
-# among the fp8 tilings cover only the decode one for 128. Decode is slower with more stages: the SMs then get unequal
-# shares of the memory's bandwidth.
-_TILINGS = {
-    (64, 2): HopperTilings(
+_WIDE = HopperTiling(1, 64, 2, Registers(184, 40, scorer=104), _STREAMING, prefetch_n=64)
+_WIDE_FP8 = HopperTiling(1, 32, 2, Registers(168, 32, 40, 72), _STREAMING, fp8_stages=3, prefetch_n=64)
+
+
+def _for_both(tiling: HopperTiling) -> HopperTilings:
+    return HopperTilings(tiling, replace(tiling, costs=_MULTIPLYING))
+
+
+# By the columns that K and V take in shared memory, and the bytes of a cached element. Measured on an H100 80GB HBM3
+# with the cases of `surefoot bench`. Decode is slower with more stages: the SMs then get unequal shares of the memory's
+# bandwidth.
+_NARROW = {
+    (64, 64, 2): HopperTilings(
         HopperTiling(1, 64, 2, Registers(152, 40), _STREAMING, q_stages=2, q_in_regs=True, programs=2),
         HopperTiling(4, 64, 4, Registers(112, 32), _MULTIPLYING, q_stages=2, pingpong=True, intra_wg_overlap=False),
     ),
-    (128, 2): HopperTilings(
+    (128, 128, 2): HopperTilings(
         HopperTiling(1, 128, 2, Registers(216, 40), _STREAMING, q_stages=2),
         HopperTiling(2, 128, 3, Registers(232, 40), _MULTIPLYING, q_in_regs=True),
     ),
-    (256, 2): HopperTilings(
+    (192, 128, 2): HopperTilings(
+        HopperTiling(1, 64, 3, Registers(216, 40), _STREAMING, q_stages=2),
+        HopperTiling(2, 128, 2, Registers(232, 40), _MULTIPLYING),
+    ),
+    (192, 192, 2): HopperTilings(
+        HopperTiling(1, 64, 3, Registers(216, 40), _STREAMING, q_stages=2),
+        HopperTiling(2, 64, 3, Registers(232, 40), _MULTIPLYING, q_in_regs=True),
+    ),
+    (256, 256, 2): HopperTilings(
         HopperTiling(1, 64, 2, Registers(256, 64), _STREAMING),
         HopperTiling(2, 64, 2, Registers(232, 40), _MULTIPLYING),
     ),
-    (64, 1): HopperTilings(
+    (64, 64, 1): HopperTilings(
         HopperTiling(1, 128, 2, _DECODE_FP8, _STREAMING, fp8_stages=4, q_stages=2, q_in_regs=True),
         HopperTiling(2, 128, 2, _PREFILL_FP8, _MULTIPLYING, fp8_stages=4, q_in_regs=True),
     ),
-    (128, 1): HopperTilings(
+    (128, 128, 1): HopperTilings(
         HopperTiling(1, 128, 2, _DECODE_FP8, _STREAMING, fp8_stages=2, q_stages=2),
         HopperTiling(2, 128, 2, _PREFILL_FP8, _MULTIPLYING, fp8_stages=2),
     ),
-    (256, 1): HopperTilings(_D256_FP8, replace(_D256_FP8, costs=_MULTIPLYING)),
+    **dict.fromkeys([(192, 128, 1), (192, 192, 1), (256, 256, 1)], _for_both(_D256_FP8)),
 }
-HEAD_DIMS = frozenset(head_dim for head_dim, _ in _TILINGS)
-
-# With batch invariance a consumer's `SharedState` takes shared memory too. Both tilings must have one block_n.
-_LONE_D256, _LONE_D256_FP8 = _TILINGS[256, 2].decode, replace(_D256_FP8, block_n=32, fp8_stages=4)
-_INVARIANT = _TILINGS | {
-    (128, 2): HopperTilings(*(replace(tiling, stages=2) for tiling in _TILINGS[128, 2])),
-    (256, 2): HopperTilings(_LONE_D256, replace(_LONE_D256, costs=_MULTIPLYING)),
-    (128, 1): HopperTilings(*(replace(tiling, block_n=64, fp8_stages=4) for tiling in _TILINGS[128, 1])),
-    (256, 1): HopperTilings(_LONE_D256_FP8, replace(_LONE_D256_FP8, costs=_MULTIPLYING)),
+_TILINGS = _NARROW | {
+    (columns, 512, itemsize): _for_both(tiling)
+    for columns in (512, 576)
+    for itemsize, tiling in ((2, _WIDE), (1, _WIDE_FP8))
+}
+# With batch invariance a consumer's `SharedState` takes shared memory too, and a wide head leaves no room for it. Both
+# tilings must have one block_n.
+_INVARIANT = _NARROW | {
+    (128, 128, 2): HopperTilings(*(replace(tiling, stages=2) for tiling in _NARROW[128, 128, 2])),
+    (192, 128, 2): HopperTilings(*(replace(tiling, block_n=64, stages=2) for tiling in _NARROW[192, 128, 2])),
+    **dict.fromkeys([(192, 192, 2), (256, 256, 2)], _for_both(_NARROW[256, 256, 2].decode)),
+    (128, 128, 1): HopperTilings(*(replace(tiling, block_n=64, fp8_stages=4) for tiling in _NARROW[128, 128, 1])),
+    **dict.fromkeys(
+        [(192, 128, 1), (192, 192, 1), (256, 256, 1)], _for_both(replace(_D256_FP8, block_n=32, fp8_stages=4))
+    ),
 }
 
 
-def choose_hopper_tilings(spec: AttentionSpec) -> HopperTilings:
-    return (_INVARIANT if spec.batch_invariant else _TILINGS)[spec.head_dim, spec.cache_dtype.itemsize]
+def find_hopper_tilings(spec: AttentionSpec) -> HopperTilings | None:
+    if not 64 <= spec.value_dim <= spec.head_dim:
+        return None
+    k, v = (round_up(dim, 64) for dim in (spec.head_dim, spec.value_dim))
+    return (_INVARIANT if spec.batch_invariant else _TILINGS).get((k, v, spec.cache_dtype.itemsize))
 
 
 def plan_tilings(spec: AttentionSpec, tilings: HopperTilings, gpu: Gpu) -> Tilings:
     """What the plan is made for. The workspace is sized for the portable kernels' rows, so no tile may have fewer."""
-    portable, (decode, prefill) = choose_tilings(spec, gpu), tilings
-    prefill_rows = max(prefill.block_m, portable.prefill.block_m)
-    return Tilings(
-        replace(decode.tiling, block_m=portable.decode.block_m), replace(prefill.tiling, block_m=prefill_rows)
-    )
+    decode, prefill = tilings
+    prefill_rows = max(prefill.block_m, choose_tilings(spec, gpu).prefill.block_m)
+    return Tilings(decode.tiling, replace(prefill.tiling, block_m=prefill_rows))

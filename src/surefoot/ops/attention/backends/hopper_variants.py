@@ -8,12 +8,10 @@ from surefoot.ops.attention.kernels.hopper.arguments import BOX_SLOTS, HopperCon
 from surefoot.ops.attention.spec import AttentionSpec
 from surefoot.runtime.variant import Variant, parameters, tensor_map
 
-_WIDEST_SWIZZLE = 128  # bytes
 
-
-def box_of(spec: AttentionSpec) -> tuple[int, int, int, int]:
-    """What one TMA copy takes from ``[pages, kv_heads, page_size, head_dim]``."""
-    return 1, 1, BOX_SLOTS, min(spec.head_dim, _WIDEST_SWIZZLE // spec.cache_dtype.itemsize)
+def box_of(head_dim: int, itemsize: int) -> tuple[int, int, int, int]:
+    """What one TMA copy takes from ``[pages, kv_heads, page_size, head_dim]``: up to 128 bytes of a head's piece."""
+    return 1, 1, BOX_SLOTS, 128 // itemsize if head_dim > 96 else 64
 
 
 def hopper_variants(spec: AttentionSpec, tilings: HopperTilings, gpu: Gpu) -> AttentionVariants:
@@ -24,8 +22,9 @@ def hopper_variants(spec: AttentionSpec, tilings: HopperTilings, gpu: Gpu) -> At
 
 
 def _attend(spec: AttentionSpec, tiling: HopperTiling, prefill_rows: int, portable: Variant) -> Variant:
-    box = box_of(spec)
-    cache = tensor_map(spec.cache_dtype, box, swizzle=box[-1] * spec.cache_dtype.itemsize)
+    itemsize = spec.cache_dtype.itemsize
+    boxes = (box_of(dim, itemsize) for dim in (spec.head_dim, spec.value_dim))
+    maps = Maps(*(tensor_map(spec.cache_dtype, box, swizzle=box[-1] * itemsize) for box in boxes))
     common = portable.constants._replace(
         BLOCK_M=tiling.block_m,
         BLOCK_N=tiling.block_n,
@@ -34,6 +33,9 @@ def _attend(spec: AttentionSpec, tiling: HopperTiling, prefill_rows: int, portab
     )
     constants = HopperConstants(
         **{name: value for name, value in common._asdict().items() if name in HopperConstants._fields},
+        X=tiling.x,
+        WIDE=tiling.is_wide,
+        GATHERS=(spec.page_size or 0) % BOX_SLOTS > 0,
         STAGES=tiling.stages,
         FP8_STAGES=tiling.fp8_stages,
         Q_STAGES=tiling.q_stages,
@@ -44,7 +46,7 @@ def _attend(spec: AttentionSpec, tiling: HopperTiling, prefill_rows: int, portab
         PRODUCER_REGISTERS=tiling.registers.producer,
         UPCAST_REGISTERS=tiling.registers.upcaster,
     )
-    declared, registers = parameters(maps=Maps(cache, cache)) + portable.parameters, tiling.mean_registers
+    declared, registers = parameters(maps=maps) + portable.parameters, tiling.mean_registers
     return Variant(
         f"{KERNELS}.hopper.attend", "attend", declared, constants, registers=registers, strict=portable.strict
     )

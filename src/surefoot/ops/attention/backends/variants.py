@@ -112,12 +112,13 @@ def _attend(spec: AttentionSpec, tiling: Tiling, tilings: Tilings, gpu: Gpu) -> 
 
 def _combine(spec: AttentionSpec, gpu: Gpu) -> Variant:
     dims = padded_dim(spec.value_dim)
-    vectors = min(16 if spec.batch_invariant else 32, _ELEMENTS_PER_PROGRAM // dims)
+    elements = min((16 if spec.batch_invariant else 32) * dims, _ELEMENTS_PER_PROGRAM)
     constants = args.CombineConstants(
-        spec.value_dim, dims, vectors, spec.batch_invariant, gpu.has_pdl, gpu.arch == "sm90"
+        spec.value_dim, dims, elements, spec.batch_invariant, gpu.has_pdl, gpu.arch == "sm90"
     )
     declared = parameters(v_scale=_SCALE) + _shared_with_combine(spec)
-    return Variant(f"{KERNELS}.combine", "combine", declared, constants, strict=spec.batch_invariant)
+    # With no more registers, two programs can wait on an SM beside a decode's.
+    return Variant(f"{KERNELS}.combine", "combine", declared, constants, registers=128, strict=spec.batch_invariant)
 
 
 def _shared_with_combine(spec: AttentionSpec) -> Parameters:

@@ -61,7 +61,8 @@ class WorkListBackend(AttentionBackend, Generic[Own]):
         self._mask = int(spec.causal), min(spec.window or args.MAX_SEQ_LEN, args.MAX_SEQ_LEN)  # `MaskArgs`' first two
         self._paging_and_mask = fast_divisor(spec.page_size or args.MAX_SEQ_LEN) + self._mask
         self._heads = spec.kv_heads, *fast_divisor(spec.group)
-        self._longest_decode = layout.decode_rows // spec.group
+        self._decode_rows = max(layout.decode_rows, planned.decode.block_m)  # so drafts that fit a tile are decodes
+        self._longest_decode = self._decode_rows // spec.group
         self._caches: dict[Arguments, Arguments] = {}
         self._placed = functools.lru_cache(maxsize=64)(functools.partial(layout.place, tilings=planned))
 
@@ -96,7 +97,7 @@ class WorkListBackend(AttentionBackend, Generic[Own]):
             max_tokens if key_stops is None else min(max_tokens, key_stops.shape[0]),
             self._spec.kv_heads,
             self._spec.group,
-            self._layout.decode_rows,
+            self._decode_rows,
         )
         work, decode, prefill = self._placed(workspace.data_ptr(), is_pending)
         self._plan(_PLAN_GRIDS, requests + args.MaskArgs(*self._mask, address_of(key_stops)) + work + decode + prefill)

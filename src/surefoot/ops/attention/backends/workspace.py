@@ -49,7 +49,7 @@ class Layout:
     spec: AttentionSpec
     limits: Limits
     sms: int
-    decode_rows: int  # a request with at most this many packed rows goes to the decode queue
+    decode_rows: int  # a request with at most this many packed rows goes to the decode queue, on every backend
     decode: Capacity
     prefill: Capacity
 

@@ -173,7 +173,7 @@ class AttendConstants(NamedTuple):
 class CombineConstants(NamedTuple):
     HEAD_DIM_V: int
     BLOCK_DV: int
-    VECTORS: int  # heads' worth of partial results that a program loads at once
+    ELEMENTS: int  # of partial results, that a program loads at once
     INVARIANT: bool
     PDL: bool
     PREFETCH_CODE: bool

@@ -14,7 +14,7 @@ from surefoot.ops.attention.kernels.arguments import (
     ScoreArgs,
     WorkList,
 )
-from surefoot.ops.attention.kernels.packing import PackedRows, store_result, unpack
+from surefoot.ops.attention.kernels.packing import PackedRows, at_columns, row_starts, store_lse, store_result, unpack
 from surefoot.ops.attention.kernels.paging import scale_of
 from surefoot.ops.attention.kernels.partials import load_partials
 from surefoot.ops.attention.kernels.scheduler import reachable_stop
@@ -40,7 +40,7 @@ from surefoot.ops.attention.kernels.worklist import (
     vector_of,
     with_keys,
 )
-from surefoot.runtime.kernels.common import INF
+from surefoot.runtime.kernels.common import INF, is_given
 from surefoot.runtime.kernels.own_code import prefetch_own_code
 from surefoot.runtime.kernels.pdl import pdl_launch_dependents, pdl_wait
 
@@ -76,8 +76,10 @@ def combine(
             _combine_queue(arguments, queue, counts, turn, 4, C)
         elif counts.split_partials <= 8:
             _combine_queue(arguments, queue, counts, turn, 8, C)
+        elif C.INVARIANT or counts.split_partials <= 32:
+            _combine_queue(arguments, queue, counts, turn, 16 if C.INVARIANT else 32, C)
         else:
-            _combine_queue(arguments, queue, counts, turn, C.VECTORS, C)
+            _combine_queue(arguments, queue, counts, turn, 128, C)
     _clear_padding(out, lse, sizes, decode.tokens, C)
     if tl.program_id(0) == 0:
         pdl_wait(C.PDL)
@@ -88,11 +90,17 @@ def combine(
 def _combine_queue(
     arguments: tl.tuple, queue: tl.tensor, counts: Counts, turn: tl.tensor, AT_ONCE: tl.constexpr, C: CombineConstants
 ) -> None:
-    """A unit of work is BLOCK_M rows of a split tile for one KV head. Their partial results load AT_ONCE at a time."""
-    BLOCK_M: tl.constexpr = C.VECTORS // AT_ONCE
+    """A unit of work is BLOCK_M rows of a split tile for one KV head. Their partial results load AT_ONCE at a time.
+
+    Each load waits for the one before, so where one row's do not fit, programs share its columns.
+    """
+    COLUMNS: tl.constexpr = min(C.BLOCK_DV, C.ELEMENTS // AT_ONCE)
+    BLOCK_M: tl.constexpr = C.ELEMENTS // AT_ONCE // COLUMNS
+    PARTS: tl.constexpr = (C.HEAD_DIM_V + COLUMNS - 1) // COLUMNS
     v_scale, table, mask_args, out, lse, sizes, work, score_args = arguments
     units = counts.split_tiles * sizes.heads * tl.cdiv(counts.split_rows, BLOCK_M)
-    for unit in range(turn, units, tl.num_programs(0)):
+    for part in range(turn, units * PARTS, tl.num_programs(0)):
+        unit, columns = part // PARTS, part % PARTS * COLUMNS + tl.arange(0, COLUMNS)
         kv_head, record = (
             unit % sizes.heads,
             read(work.split_tiles + entry(queue, unit // sizes.heads % counts.split_tiles)),
@@ -106,39 +114,50 @@ def _combine_queue(
         pdl_wait(C.PDL)
 
         state, scale, vectors = (
-            empty_softmax(BLOCK_M, C.BLOCK_DV),
+            empty_softmax(BLOCK_M, COLUMNS),
             scale_of(v_scale),
             vector_of(tile, splits, kv_head, row),
         )
         for first in range(0, stored, AT_ONCE):
-            state = _merge_stored(state, work, vectors + first, tl.where(rows.valid, stored - first, 0), AT_ONCE, C)
+            left = tl.where(rows.valid, stored - first, 0)
+            state = _merge_stored(state, work, vectors + first, columns, left, AT_ONCE, C)
         state = add_sinks(state, score_args, rows)
-        store_result(out, lse, rows, normalised(state, scale), lse2_of(state), C)
+        pointers, mask = at_columns(row_starts(out, rows), rows.valid, columns, C.HEAD_DIM_V)
+        tl.store(pointers, normalised(state, scale), mask=mask)
+        if is_given(lse.base) and part % PARTS == 0:
+            store_lse(lse, rows, lse2_of(state))
 
 
 @triton.jit
 def _merge_stored(
-    state: SoftmaxState, work: WorkList, vectors: tl.tensor, left: tl.tensor, AT_ONCE: tl.constexpr, C: CombineConstants
+    state: SoftmaxState,
+    work: WorkList,
+    vectors: tl.tensor,
+    columns: tl.tensor,
+    left: tl.tensor,
+    AT_ONCE: tl.constexpr,
+    C: CombineConstants,
 ) -> SoftmaxState:
     """Each row has ``left`` partial results from its vector on. With batch invariance they go in one by one."""
     if C.INVARIANT:
         loaded = ()
         for index in tl.static_range(AT_ONCE):
-            loaded += (load_partials(work, vectors + index, index < left, C),)  # type: ignore[assignment]
+            loaded += (load_partials(work, vectors + index, columns, index < left, C),)  # type: ignore[assignment]
         for index in tl.static_range(AT_ONCE):
             state = merge_state(state, SoftmaxState(*loaded[index]))
     else:
         index = tl.arange(0, AT_ONCE)[None, :]
-        state = merge_states(state, load_partials(work, vectors[:, None] + index, index < left[:, None], C))
+        state = merge_states(state, load_partials(work, vectors[:, None] + index, columns, index < left[:, None], C))
     return state
 
 
 @triton.jit
 def _clear_padding(out: HeadTensor, lse: Lse, sizes: GqaSizes, first_token: tl.tensor, C: CombineConstants) -> None:
+    HEADS: tl.constexpr = C.ELEMENTS // C.BLOCK_DV
     heads = sizes.heads * sizes.group
-    zeros, no_lse = tl.zeros([C.VECTORS, C.BLOCK_DV], tl.float32), tl.full([C.VECTORS], -INF, tl.float32)
+    zeros, no_lse = tl.zeros([HEADS, C.BLOCK_DV], tl.float32), tl.full([HEADS], -INF, tl.float32)
     for token in range(first_token + tl.program_id(0), sizes.tokens, tl.num_programs(0)):
         pdl_wait(C.PDL)
-        for first in range(0, heads, C.VECTORS):
-            head = first + tl.arange(0, C.VECTORS)
+        for first in range(0, heads, HEADS):
+            head = first + tl.arange(0, HEADS)
             store_result(out, lse, PackedRows(token + tl.zeros_like(head), head, head < heads), zeros, no_lse, C)

@@ -34,25 +34,25 @@ def unpack(row: tl.tensor, tile: Tile, kv_head: tl.tensor, sizes: GqaSizes) -> P
 @triton.jit
 def load_vectors(starts: tl.tensor, valid: tl.tensor, DIM: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     """A vector of DIM from each address, cut or padded with zeros to BLOCK. Invalid rows are all zeros."""
-    pointers, mask = _vectors(starts, valid, DIM, BLOCK)
+    pointers, mask = at_columns(starts, valid, tl.arange(0, BLOCK), DIM)
     return tl.load(pointers, mask=mask, other=0.0)
 
 
 @triton.jit
 def store_vectors(starts: tl.tensor, values: tl.tensor, valid: tl.tensor, DIM: tl.constexpr) -> None:
-    pointers, mask = _vectors(starts, valid, DIM, values.shape[-1])
+    pointers, mask = at_columns(starts, valid, tl.arange(0, values.shape[-1]), DIM)
     tl.store(pointers, values, mask=mask)
 
 
 @triton.jit
-def _vectors(
-    starts: tl.tensor, valid: tl.tensor, DIM: tl.constexpr, BLOCK: tl.constexpr
+def at_columns(
+    starts: tl.tensor, valid: tl.tensor, columns: tl.tensor, DIM: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    dims = tl.arange(0, BLOCK)
+    """Pointers into vectors of DIM, and their mask. The columns are a block that begins at a multiple of its size."""
     mask = tl.expand_dims(valid, -1)
-    if DIM < BLOCK:
-        mask = mask & (dims < DIM)
-    return tl.expand_dims(starts, -1) + dims, mask
+    if DIM % columns.shape[0]:
+        mask = mask & (columns < DIM)
+    return tl.expand_dims(starts, -1) + columns, mask
 
 
 @triton.jit

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from surefoot.ops.attention.kernels.arguments import AttendConstants, CombineConstants, WorkList
-from surefoot.ops.attention.kernels.packing import load_vectors, store_vectors
+from surefoot.ops.attention.kernels.packing import at_columns, store_vectors
 from surefoot.ops.attention.kernels.scheduler import WorkItem
 from surefoot.ops.attention.kernels.softmax import EMPTY_MAX, SoftmaxState
 
@@ -30,8 +30,11 @@ def store_sums(work: WorkList, vectors: tl.tensor, state: SoftmaxState, valid: t
 
 
 @triton.jit
-def load_partials(work: WorkList, vectors: tl.tensor, valid: tl.tensor, C: CombineConstants) -> SoftmaxState:
+def load_partials(
+    work: WorkList, vectors: tl.tensor, columns: tl.tensor, valid: tl.tensor, C: CombineConstants
+) -> SoftmaxState:
     """Those that are not valid are empty."""
-    acc = load_vectors(work.partial_out + vectors * C.HEAD_DIM_V, valid, C.HEAD_DIM_V, C.BLOCK_DV)
+    pointers, mask = at_columns(work.partial_out + vectors * C.HEAD_DIM_V, valid, columns, C.HEAD_DIM_V)
+    acc = tl.load(pointers, mask=mask, other=0.0)
     sums = work.partial_sums + 2 * vectors
     return SoftmaxState(acc, tl.load(sums, mask=valid, other=0.0), tl.load(sums + 1, mask=valid, other=EMPTY_MAX))

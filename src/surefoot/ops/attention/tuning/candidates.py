@@ -65,6 +65,9 @@ def _tiling_changes(tiling: Tiling, queue: str) -> Iterator[Changes]:
 
 
 def _hopper_changes(tiling: HopperTiling, queue: str) -> Iterator[Changes]:
+    if tiling.is_wide:  # K and V take its stages in turn, so their number must stay even
+        yield {"block_n": tiling.block_n // 2, "stages": tiling.stages * 2}
+        return
     yield {"stages": 2 if tiling.stages == 3 else tiling.stages + 1}
     yield from ({"block_n": tiling.block_n // 2, "stages": stages} for stages in (tiling.stages + 1, tiling.stages * 2))
     yield {"q_in_regs": not tiling.q_in_regs}

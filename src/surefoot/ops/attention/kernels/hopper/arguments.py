@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 BOX_SLOTS = 16
 #: Rows of a warpgroup's matrix product.
 CONSUMER_ROWS = 64
+#: The columns of V that one warpgroup can sum. A wider V is shared among this many accumulators: see `wide`.
+CONSUMER_COLUMNS, ACCUMULATORS = 256, 2
 
 
 class Maps(NamedTuple):
@@ -19,7 +21,6 @@ class HopperConstants(NamedTuple):
     """It has the fields of `AttendConstants` that the portable kernel's helpers use."""
 
     HEAD_DIM: int
-    BLOCK_D: int
     HEAD_DIM_V: int
     BLOCK_M: int
     BLOCK_N: int
@@ -29,7 +30,9 @@ class HopperConstants(NamedTuple):
     PARTS: int
     PREFETCH_N: int
     PDL: bool
-    STAGES: int  # blocks of K, and of V, in shared memory
+    WIDE: bool  # V has more columns than one warpgroup can sum
+    GATHERS: bool  # pages are no multiple of a box, so TMA cannot copy them
+    STAGES: int  # blocks of K, and of V, in shared memory; if WIDE, of both together
     FP8_STAGES: int  # likewise before they are upcast; 0 for a 16-bit cache
     Q_STAGES: int
     Q_IN_REGS: bool  # which frees its stage at once
@@ -38,3 +41,4 @@ class HopperConstants(NamedTuple):
     CONSUMER_REGISTERS: int
     PRODUCER_REGISTERS: int
     UPCAST_REGISTERS: int
+    X: int

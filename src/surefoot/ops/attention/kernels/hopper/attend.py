@@ -3,7 +3,7 @@
     scheduler   2 warps        claims items and tells the others; gathers their queries
     loaders     1 warp each    stream K and V from their pages, by TMA
     upcaster    4 warps        turns an fp8 cache into 16 bits
-    consumers   4 warps each   products, softmax and results, for 64 rows each
+    consumers   4 warps each   products, softmax and results, for 64 rows each. For MLA, see `wide`
 
     scheduler --- items, queries ------------------------.
     loaders ----- blocks ---> [upcaster --- blocks] -----+---> consumers
@@ -27,21 +27,23 @@ from surefoot.ops.attention.kernels.arguments import (
     ScoreArgs,
     WorkList,
 )
-from surefoot.ops.attention.kernels.hopper.arguments import CONSUMER_ROWS, HopperConstants, Maps
+from surefoot.ops.attention.kernels.hopper.arguments import ACCUMULATORS, CONSUMER_ROWS, HopperConstants, Maps
 from surefoot.ops.attention.kernels.hopper.consumer import Pipelines, consume
 from surefoot.ops.attention.kernels.hopper.epilogue import EpilogueArgs
+from surefoot.ops.attention.kernels.hopper.heads import new_heads
 from surefoot.ops.attention.kernels.hopper.items import new_item_pipeline
 from surefoot.ops.attention.kernels.hopper.loader import load_blocks
 from surefoot.ops.attention.kernels.hopper.scheduler import SCHEDULER_WARPS, schedule
-from surefoot.ops.attention.kernels.hopper.shared_state import new_shared_state
+from surefoot.ops.attention.kernels.hopper.shared_state import new_shared_states
 from surefoot.ops.attention.kernels.hopper.upcast import upcast
+from surefoot.ops.attention.kernels.hopper.wide import WidePipelines, accumulate, new_weights_pipeline, score
+from surefoot.ops.attention.kernels.paging import is_view
 from surefoot.ops.attention.kernels.scheduler import NO_WORK, first_work, open_queues
 from surefoot.runtime.kernels.own_code import prefetch_own_code
 from surefoot.runtime.kernels.pdl import pdl_sync
 from surefoot.runtime.kernels.pipeline import Pipeline, new_barriers, new_pipeline
-from surefoot.runtime.kernels.swizzle import new_matrices
 
-_WG_ROWS = gl.constexpr(CONSUMER_ROWS)
+_WG_ROWS, _ACCUMULATORS = gl.constexpr(CONSUMER_ROWS), gl.constexpr(ACCUMULATORS)
 
 
 @gluon.jit
@@ -65,41 +67,38 @@ def attend(
     """Computes and writes what the portable `attend` does. Grid: the persistent workers."""
     prefetch_own_code()
     queues = open_queues(work, choice, sizes, C)
-    CONSUMERS: gl.constexpr = C.BLOCK_M // _WG_ROWS
     dtype: gl.constexpr = q.base.dtype.element_ty
-    queries = new_matrices(dtype, C.Q_STAGES * CONSUMERS, _WG_ROWS, C.BLOCK_D)
+    TILES: gl.constexpr = C.BLOCK_M // _WG_ROWS
+    CONSUMERS: gl.constexpr = 1 + _ACCUMULATORS if C.WIDE else TILES
+    queries = new_heads(dtype, C.Q_STAGES * TILES, _WG_ROWS, C.HEAD_DIM)
     # The pingpong barriers, then `wanted`. If they were allocated apart, unused ones would have their bytes given to
     # other data, which is undefined for a barrier, and does hang.
-    signals = new_barriers(CONSUMERS + 1, 1)
-    inputs = Pipelines(
-        new_item_pipeline(_roles(C.BLOCK_M, C.FP8_STAGES) - 1),
-        new_pipeline(queries, C.Q_STAGES, 32 * SCHEDULER_WARPS, CONSUMERS),
-        _new_block_pipeline(dtype, C.STAGES, CONSUMERS, C),
-        _new_block_pipeline(dtype, C.STAGES, CONSUMERS, C),
-        signals,
-    )
-    if C.FP8_STAGES:
-        stored_k = _new_block_pipeline(k.base.dtype.element_ty, C.FP8_STAGES, 1, C)
-        stored_v = _new_block_pipeline(k.base.dtype.element_ty, C.FP8_STAGES, 1, C)
+    signals = new_barriers(TILES + 1, 1)
+    items = new_item_pipeline(_roles(CONSUMERS, C.FP8_STAGES) - 1)
+    queries = new_pipeline(queries, C.Q_STAGES, 32 * SCHEDULER_WARPS, TILES)
+    keys, values = _new_block_pipelines(dtype, C.STAGES, _ACCUMULATORS if C.WIDE else TILES, C)
+    if C.WIDE:
+        inputs = WidePipelines(items, queries, keys, values, new_weights_pipeline(dtype, C))
     else:
-        stored_k, stored_v = inputs.k, inputs.v
+        inputs = Pipelines(items, queries, keys, values, signals)
+    stored = _new_block_pipelines(k.base.dtype.element_ty, C.FP8_STAGES, 1, C) if C.FP8_STAGES else (keys, values)
     fence_async_shared()
 
     if first_work(queues) == NO_WORK:
         if gl.program_id(0) == 0:  # a kernel must not end before the one it follows
             pdl_sync(C.PDL)
     else:
-        pipelines = (inputs, stored_k, stored_v, signals.index(CONSUMERS))
+        pipelines = (inputs, stored, signals.index(TILES))
         scales = (k_scale, v_scale)
         arguments = (maps, q, k, v, scales, table, score_args, mask_args, out, lse, sizes, work, queues)
         gl.warp_specialize(
             [
-                (_run_role, (role, pipelines, arguments, C))
-                for role in (0, 1, 2, 3, 4, 5, 6, 7)[: _roles(C.BLOCK_M, C.FP8_STAGES)]
+                (_run_role, (role, CONSUMERS, pipelines, arguments, C))
+                for role in (0, 1, 2, 3, 4, 5, 6, 7)[: _roles(CONSUMERS, C.FP8_STAGES)]
             ],
-            _by_role(C.BLOCK_M, C.FP8_STAGES, 4, 4, SCHEDULER_WARPS, 1),
+            _by_role(CONSUMERS, C.FP8_STAGES, 4, 4, SCHEDULER_WARPS, 1),
             _by_role(
-                C.BLOCK_M,
+                CONSUMERS,
                 C.FP8_STAGES,
                 C.CONSUMER_REGISTERS,
                 C.UPCAST_REGISTERS,
@@ -110,37 +109,50 @@ def attend(
 
 
 @gluon.jit
-def _run_role(ROLE: gl.constexpr, pipelines: gl.tuple, arguments: gl.tuple, C: HopperConstants) -> None:
+def _run_role(
+    ROLE: gl.constexpr, CONSUMERS: gl.constexpr, pipelines: gl.tuple, arguments: gl.tuple, C: HopperConstants
+) -> None:
     """The consumers come first, and the scheduler and the loaders last."""
-    inputs, stored_k, stored_v, wanted = pipelines
+    inputs, stored, wanted = pipelines
     maps, q, k, v, scales, table, score_args, mask_args, out, lse, sizes, work, queues = arguments
-    FROM_END: gl.constexpr = _roles(C.BLOCK_M, C.FP8_STAGES) - ROLE
-    if ROLE < C.BLOCK_M // _WG_ROWS:
-        to = EpilogueArgs(out, lse, sizes, work, score_args, new_shared_state(C) if C.INVARIANT else ())
-        consume(inputs, k, v, scales, table, mask_args, to, ROLE, C)
+    FROM_END: gl.constexpr = _roles(CONSUMERS, C.FP8_STAGES) - ROLE
+    uses = gl.where(is_view(v, k), 1, 2) if C.WIDE else 1
+    if ROLE < CONSUMERS:
+        to = EpilogueArgs(out, lse, sizes, work, score_args, new_shared_states(C) if C.INVARIANT else ())
+        if not C.WIDE:
+            consume(inputs, k, v, scales, table, mask_args, to, ROLE, C)
+        elif ROLE == 0:
+            score(inputs, uses, k, v, scales[0], table, mask_args, to, C)
+        else:
+            accumulate(inputs, uses, scales[1], to, ROLE - 1, C)
     elif FROM_END == 4:
-        upcast(inputs.items, stored_k, stored_v, inputs.k, inputs.v, C)
+        upcast(inputs.items, stored[0], stored[1], inputs.k, inputs.v, uses, C)
     elif FROM_END == 3:
         schedule(inputs.items, inputs.queries, wanted, q, table, mask_args, sizes, work, queues, C)
     elif FROM_END == 2:
-        load_blocks(inputs.items, stored_k, wanted, maps.k, k, table, True, C)
+        load_blocks(inputs.items, stored[0], uses, wanted, maps.k, k, table, True, C)
     else:
-        load_blocks(inputs.items, stored_v, wanted, maps.v, v, table, False, C)
+        load_blocks(inputs.items, stored[1], uses, wanted, maps.v, v, table, False, C)
 
 
 @gluon.constexpr_function
-def _roles(rows: int, fp8_stages: int) -> int:
-    return rows // CONSUMER_ROWS + bool(fp8_stages) + 3
+def _roles(consumers: int, fp8_stages: int) -> int:
+    return consumers + bool(fp8_stages) + 3
 
 
 @gluon.constexpr_function
-def _by_role(rows: int, fp8_stages: int, consumer: int, upcaster: int, scheduler: int, loader: int) -> list[int]:
-    """Gluon takes no entry for the first role, which runs on the warps that were launched."""
-    return [consumer] * (rows // CONSUMER_ROWS - 1) + [upcaster] * bool(fp8_stages) + [scheduler, loader, loader]
+def _by_role(consumers: int, fp8_stages: int, consumer: int, upcaster: int, scheduler: int, loader: int) -> list[int]:
+    """Gluon takes no entry for the first role, which runs on the warps that were launched, with the registers left."""
+    return [consumer] * (consumers - 1) + [upcaster] * bool(fp8_stages) + [scheduler, loader, loader]
 
 
 @gluon.jit
-def _new_block_pipeline(
+def _new_block_pipelines(
     dtype: gl.constexpr, STAGES: gl.constexpr, CONSUMERS: gl.constexpr, C: HopperConstants
-) -> Pipeline:
-    return new_pipeline(new_matrices(dtype, STAGES, C.BLOCK_N, C.BLOCK_D), STAGES, 1, CONSUMERS)
+) -> tuple[Pipeline, Pipeline]:
+    """Of K and of V."""
+    keys = new_pipeline(new_heads(dtype, STAGES, C.BLOCK_N, C.HEAD_DIM), STAGES, 1, CONSUMERS)
+    if C.WIDE:
+        return keys, keys
+    else:
+        return keys, new_pipeline(new_heads(dtype, STAGES, C.BLOCK_N, C.HEAD_DIM_V), STAGES, 1, CONSUMERS)

@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from surefoot.ops.attention.kernels.arguments import GqaSizes, HeadTensor, Lse, ScoreArgs, WorkList
 from surefoot.ops.attention.kernels.hopper.arguments import HopperConstants
 from surefoot.ops.attention.kernels.hopper.shared_state import SharedState, load_state, store_state
+from surefoot.ops.attention.kernels.hopper.softmax import by_row
 from surefoot.ops.attention.kernels.packing import row_starts, store_lse, unpack
 from surefoot.ops.attention.kernels.partials import partial_vectors, store_sums
 from surefoot.ops.attention.kernels.scheduler import WorkItem
@@ -21,40 +22,56 @@ class EpilogueArgs(NamedTuple):
     sizes: GqaSizes
     work: WorkList
     score_args: ScoreArgs  # for its sinks
-    shared: SharedState | tuple[()]  # only with batch invariance
+    shared: gl.tuple  # with batch invariance, a `SharedState` for each piece of V
 
 
 @gluon.jit
 def close_segment(
     state: SoftmaxState, item: WorkItem, index: gl.tensor, to: EpilogueArgs, C: HopperConstants
-) -> gl.tensor:
-    """For each of an item's segments but the last. Returns junk in place of the accumulator, so as to reuse that."""
-    if item.partials == 1:
-        state = _with_earlier_segments(state, index, to.shared)
-        store_state(to.shared, state)
-    else:
-        _write_partial(state, item, index, to, C)
-    return state.acc
+) -> gl.tuple:
+    """For each of an item's segments but the last. Returns junk in place of the accumulators, so as to reuse those."""
+    accs: gl.tuple = ()
+    for piece in gl.static_range(len(state.acc)):
+        own = _piece_of(state, piece)
+        if item.partials == 1:
+            own = _with_earlier_segments(own, index, to.shared[piece])
+            store_state(to.shared[piece], own)
+        else:
+            _write_partial(own, piece * state.acc[0].shape[1], item, index, to, C)
+        accs = accs + (own.acc,)  # noqa: RUF005
+    return accs
 
 
 @gluon.jit
 def epilogue(
-    state: SoftmaxState, v_scale: gl.tensor, item: WorkItem, index: gl.tensor, to: EpilogueArgs, C: HopperConstants
+    state: SoftmaxState,
+    FIRST: gl.constexpr,
+    v_scale: gl.tensor,
+    item: WorkItem,
+    index: gl.tensor,
+    to: EpilogueArgs,
+    C: HopperConstants,
 ) -> None:
-    """``state`` is over all the item's keys, or with batch invariance over its last segment, which has this index."""
+    """``state`` is over all the item's keys, or with batch invariance over its last segment, which has this index.
+
+    Its `acc` is a tuple of V's pieces, from the column FIRST on.
+    """
+    WIDTH: gl.constexpr = state.acc[0].shape[1]
     if item.partials == 1:
-        out, rows = to.out, unpack(_rows_of(state, item), item.tile, item.kv_head, to.sizes)
-        if C.INVARIANT:
-            state = _with_earlier_segments(state, index, to.shared)
-        state = add_sinks(state, to.score_args, rows)
-        rounded = normalised(state, v_scale).to(out.base.dtype.element_ty)
-        # The four threads that share a row trade elements, so that together they store whole 32-byte sectors.
-        rounded = gl.convert_layout(rounded, gl.DotOperandLayout(0, state.acc.type.layout, 4))
-        _store_vectors(row_starts(out, rows), rounded, rows.valid)
-        if is_given(to.lse.base):
-            store_lse(to.lse, rows, lse2_of(state))
+        for piece in gl.static_range(len(state.acc)):
+            own = _piece_of(state, piece)
+            if C.INVARIANT:
+                own = _with_earlier_segments(own, index, to.shared[piece])
+            _write_result(own, FIRST + piece * WIDTH, v_scale, item, to, C)
     else:
-        _write_partial(state, item, index, to, C)
+        for piece in gl.static_range(len(state.acc)):
+            _write_partial(_piece_of(state, piece), FIRST + piece * WIDTH, item, index, to, C)
+
+
+@gluon.jit
+def _piece_of(state: SoftmaxState, PIECE: gl.constexpr) -> SoftmaxState:
+    acc = state.acc[PIECE]
+    return SoftmaxState(acc, by_row(state.row_sum, acc), by_row(state.row_max, acc))
 
 
 @gluon.jit
@@ -66,11 +83,28 @@ def _with_earlier_segments(state: SoftmaxState, index: gl.tensor, shared: Shared
 
 
 @gluon.jit
-def _write_partial(state: SoftmaxState, item: WorkItem, index: gl.tensor, to: EpilogueArgs, C: HopperConstants) -> None:
+def _write_result(
+    state: SoftmaxState, FIRST: gl.constexpr, v_scale: gl.tensor, item: WorkItem, to: EpilogueArgs, C: HopperConstants
+) -> None:
+    out, rows = to.out, unpack(_rows_of(state, item), item.tile, item.kv_head, to.sizes)
+    state = add_sinks(state, to.score_args, rows)
+    rounded = normalised(state, v_scale).to(out.base.dtype.element_ty)
+    # The four threads that share a row trade elements, so that together they store whole 32-byte sectors.
+    rounded = gl.convert_layout(rounded, gl.DotOperandLayout(0, state.acc.type.layout, 4))
+    _store_columns(row_starts(out, rows), rounded, rows.valid, FIRST, C)
+    if FIRST == 0 and is_given(to.lse.base):
+        store_lse(to.lse, rows, lse2_of(state))
+
+
+@gluon.jit
+def _write_partial(
+    state: SoftmaxState, FIRST: gl.constexpr, item: WorkItem, index: gl.tensor, to: EpilogueArgs, C: HopperConstants
+) -> None:
     row = _rows_of(state, item)
     vectors, valid = partial_vectors(item, row, index), row < item.tile.row_stop
-    _store_vectors(to.work.partial_out + vectors * C.HEAD_DIM_V, state.acc, valid)
-    store_sums(to.work, vectors, state, valid)
+    _store_columns(to.work.partial_out + vectors * C.HEAD_DIM_V, state.acc, valid, FIRST, C)
+    if FIRST == 0:
+        store_sums(to.work, vectors, state, valid)
 
 
 @gluon.jit
@@ -79,9 +113,10 @@ def _rows_of(state: SoftmaxState, item: WorkItem) -> gl.tensor:
 
 
 @gluon.jit
-def _store_vectors(starts: gl.tensor, values: gl.tensor, valid: gl.tensor) -> None:
-    BLOCK_M: gl.constexpr = gl.SliceLayout(1, values.type.layout)
-    dims = gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))
-    gl.store(
-        gl.convert_layout(starts, BLOCK_M)[:, None] + dims[None, :], values, gl.convert_layout(valid, BLOCK_M)[:, None]
-    )
+def _store_columns(
+    starts: gl.tensor, values: gl.tensor, valid: gl.tensor, FIRST: gl.constexpr, C: HopperConstants
+) -> None:
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, values.type.layout)
+    dims = FIRST + gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))[None, :]
+    pointers, mask = gl.convert_layout(starts, BY_ROW)[:, None] + dims, gl.convert_layout(valid, BY_ROW)[:, None]
+    gl.store(pointers, values, mask & (dims < C.HEAD_DIM_V) if FIRST + values.shape[1] > C.HEAD_DIM_V else mask)

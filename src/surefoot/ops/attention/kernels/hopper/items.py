@@ -68,15 +68,20 @@ def send_end(pipeline: Pipeline, n: gl.tensor) -> None:
 
 @gluon.jit
 def take_item(pipeline: Pipeline, n: gl.tensor) -> WorkItem:
+    item = peek_item(pipeline, n)
+    consumer_release(pipeline, n)
+    return item
+
+
+@gluon.jit
+def peek_item(pipeline: Pipeline, n: gl.tensor) -> WorkItem:
     consumer_wait(pipeline, n)
     at = stage_of(pipeline, n) * _FIELDS
     tile = Tile(
         _load(pipeline, at), _load(pipeline, at + 1), _load(pipeline, at + 2), _load(pipeline, at + 3),
         _load(pipeline, at + 4), _load(pipeline, at + 5), _load(pipeline, at + 6), _load(pipeline, at + 7),
     )  # fmt: skip
-    item = WorkItem(tile, _load(pipeline, at + 8), _load(pipeline, at + 9), _load(pipeline, at + 10))
-    consumer_release(pipeline, n)
-    return item
+    return WorkItem(tile, _load(pipeline, at + 8), _load(pipeline, at + 9), _load(pipeline, at + 10))
 
 
 @gluon.jit

@@ -6,10 +6,11 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_a
 
 from surefoot.ops.attention.kernels.arguments import MAX_SEQ_LEN, BlockTable, CacheTensor
 from surefoot.ops.attention.kernels.hopper.arguments import CONSUMER_ROWS, HopperConstants
+from surefoot.ops.attention.kernels.hopper.heads import gather_rows, piece_count, piece_start, stored_bytes
 from surefoot.ops.attention.kernels.hopper.items import BOX, Span, span_of, take_item
-from surefoot.ops.attention.kernels.paging import addresses, column_of, holds, locate, look_up_pages, slot_in_page
+from surefoot.ops.attention.kernels.paging import addresses, column_of, locate, slot_in_page
 from surefoot.ops.attention.kernels.scheduler import WorkItem
-from surefoot.runtime.kernels.gluon_compat import async_load, barrier, tma_load
+from surefoot.runtime.kernels.gluon_compat import barrier, tma_load
 from surefoot.runtime.kernels.pdl import pdl_wait
 from surefoot.runtime.kernels.pipeline import Pipeline, producer_acquire, stage_of
 from surefoot.runtime.kernels.swizzle import box, box_width
@@ -24,28 +25,34 @@ _WG_ROWS = gl.constexpr(CONSUMER_ROWS)
 def load_blocks(
     items: Pipeline,
     blocks: Pipeline,
+    uses: gl.tensor,
     wanted: gl.shared_memory_descriptor,
     descriptor: tma.tensor_descriptor,
     cache: CacheTensor,
     table: BlockTable,
-    REQUESTS_WORK: gl.constexpr,
+    IS_K: gl.constexpr,
     C: HopperConstants,
 ) -> None:
-    taken, n = gl.to_tensor(0), gl.to_tensor(0)
+    """``uses`` of the pipeline go to each block. That is 1, or for a wide head 2, unless K's block is V's too."""
+    DIM: gl.constexpr = C.HEAD_DIM if IS_K else C.HEAD_DIM_V
+    SECOND: gl.constexpr = C.WIDE and not IS_K
+    taken, n = gl.to_tensor(0), gl.to_tensor(1 if SECOND else 0)
     item = take_item(items, taken)
     while item.partials > 0:
         span = span_of(item.tile, C)
-        for block in range(span.blocks):
-            if REQUESTS_WORK:
+        for block in range(span.blocks * (uses - 1) if SECOND else span.blocks):
+            if IS_K:
                 mbarrier.arrive(wanted, pred=block == gl.maximum(span.blocks - _NOTICE, 0))
             first = span.origin + block * C.BLOCK_N
-            if C.INVARIANT and (table.page_size != _ONE_PAGE) & (span.origin % BOX != 0):
-                _gather_block(blocks, n, cache, table, item, first - item.tile.kv_start, C)
+            if C.GATHERS or (C.INVARIANT and (table.page_size != _ONE_PAGE) & (span.origin % BOX != 0)):
+                _gather_block(blocks, n, cache, table, item, span, first, DIM, C)
             else:
-                _copy_block(blocks, n, descriptor, table, item, span, first, C)
-            n += 1
+                _copy_block(blocks, n, descriptor, table, item, span, first, DIM, C)
+            n += uses
         taken += 1
         item = take_item(items, taken)
+    if C.GATHERS:
+        _wait_for_copies()
 
 
 @gluon.jit
@@ -57,10 +64,12 @@ def _copy_block(
     item: WorkItem,
     span: Span,
     first_slot: gl.tensor,
+    DIM: gl.constexpr,
     C: HopperConstants,
 ) -> None:
     """TMA reads zeros outside the cache. That makes a junk page id harmless, and fills the boxes outside the item."""
-    WIDTH: gl.constexpr = box_width(C.BLOCK_D, blocks.data.dtype)
+    dtype: gl.constexpr = blocks.data[0].dtype
+    WIDTH: gl.constexpr = box_width(blocks.data[0].shape[2], dtype)
     # An fp8 cache's blocks pass so quickly in decode that the loader sets the pace. Then it looks up a whole warp's
     # worth of pages, from which one REDUX picks, and unrolls its loop.
     SETS_THE_PACE: gl.constexpr = C.FP8_STAGES > 0 and C.BLOCK_M == _WG_ROWS
@@ -69,13 +78,14 @@ def _copy_block(
     pdl_wait(C.PDL)
 
     full = producer_acquire(blocks, n)
-    mbarrier.expect(full, C.BLOCK_N * C.BLOCK_D * blocks.data.dtype.primitive_bitwidth // 8)
+    mbarrier.expect(full, C.BLOCK_N * stored_bytes(DIM, dtype))
     # Unrolled, this loop crowds those of two consumers out of the instruction cache. Adding n >> 31, or 0, prevents it.
     for index in range(C.BLOCK_N // BOX + (0 if SETS_THE_PACE else n >> 31)):
         page = gl.sum(gl.where(boxes == index, pages, 0), 0)
-        for column in gl.static_range(C.BLOCK_D // WIDTH):
-            target = box(blocks.data, stage_of(blocks, n), index, column, BOX, 4)
-            tma_load(descriptor, [page, item.kv_head, slot, column * WIDTH], full, target)
+        for piece in gl.static_range(piece_count(DIM)):
+            for column in gl.static_range(blocks.data[piece].shape[2] // WIDTH):
+                target = box(blocks.data[piece], stage_of(blocks, n), index, column, BOX, 4)
+                tma_load(descriptor, [page, item.kv_head, slot, piece_start(DIM, piece) + column * WIDTH], full, target)
         slot = gl.where(slot + BOX == table.page_size, 0, slot + BOX)
 
 
@@ -86,27 +96,50 @@ def _gather_block(
     cache: CacheTensor,
     table: BlockTable,
     item: WorkItem,
-    first_key: gl.tensor,
+    span: Span,
+    first_slot: gl.tensor,
+    DIM: gl.constexpr,
     C: HopperConstants,
 ) -> None:
-    """The slow way, for a request that starts inside a box when blocks may not: its boxes can straddle two pages."""
-    WIDTH: gl.constexpr = box_width(C.BLOCK_D, blocks.data.dtype)
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 128 // blocks.data.dtype.primitive_bitwidth], [16, 2], [1, 1], [1, 0])
-    tile, dims = item.tile, gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
+    """Key by key, where a box can straddle pages: if they are small, or with batch invariance if a request starts
+    inside a box. A lane finds one key of each 32, and then neighbouring lanes copy a key's line together.
+    """
+    LANES: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [1, 1], [1, 0])
+    ELEMENTS: gl.constexpr = 128 // blocks.data[0].dtype.primitive_bitwidth
+    ACROSS: gl.constexpr = box_width(blocks.data[0].shape[2], blocks.data[0].dtype) // ELEMENTS
+    BY_KEY: gl.constexpr = gl.SliceLayout(1, gl.BlockedLayout([1, ELEMENTS], [32 // ACROSS, ACROSS], [1, 1], [1, 0]))
+    groups, lanes = (
+        gl.arange(0, C.BLOCK_N // 32, gl.SliceLayout(1, LANES))[:, None],
+        gl.arange(0, 32, gl.SliceLayout(0, LANES)),
+    )
+    slots = first_slot + 32 * groups + lanes[None, :]
+    entries = table.base + item.tile.request * table.stride + column_of(table, slots)
+    pages = gl.load(entries, mask=(slots >= span.start) & (slots < span.stop), other=0, cache_modifier=".cg")
     pdl_wait(C.PDL)
+
     full = producer_acquire(blocks, n)
-    for index in range(C.BLOCK_N // BOX):
-        keys = first_key + index * BOX + gl.arange(0, BOX, gl.SliceLayout(1, LAYOUT))
-        pages, slots = locate(table, tile, keys, look_up_pages(table, tile, keys, C, ".cg"))
-        starts, valid = addresses(cache, pages, slots, item.kv_head), holds(tile, keys, C)
-        for column in range(C.BLOCK_D // WIDTH):
-            target = box(blocks.data, stage_of(blocks, n), index, column, BOX, 2)
-            async_load(target, starts[:, None] + (column * WIDTH + dims)[None, :], valid[:, None])
-    async_copy.commit_group()
-    async_copy.wait_group(0)
-    fence_async_shared()
+    for group in range(C.BLOCK_N // 32 + (n >> 31)):
+        first = first_slot + 32 * group
+        places = locate(
+            table, item.tile, first - item.tile.kv_start + lanes, gl.sum(gl.where(groups == group, pages, 0), 0)
+        )
+        starts = addresses(cache, places[0], places[1], item.kv_head)
+        own = first + gl.arange(0, 32, BY_KEY)
+        valid = (own >= span.start) & (own < span.stop)
+        gather_rows(blocks.data, stage_of(blocks, n), group, gl.convert_layout(starts, BY_KEY), valid, DIM)
+    if C.GATHERS:
+        async_copy.mbarrier_arrive(full)
+    else:
+        _wait_for_copies()
+        fence_async_shared()
     barrier()
     mbarrier.arrive(full)
+
+
+@gluon.jit
+def _wait_for_copies() -> None:
+    async_copy.commit_group()
+    async_copy.wait_group(0)
 
 
 @gluon.jit

@@ -6,13 +6,12 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from surefoot.ops.attention.kernels.arguments import BlockTable, GqaSizes, HeadTensor, MaskArgs, WorkList
 from surefoot.ops.attention.kernels.hopper.arguments import CONSUMER_ROWS, HopperConstants
+from surefoot.ops.attention.kernels.hopper.heads import gather_rows
 from surefoot.ops.attention.kernels.hopper.items import BOX, send_end, send_item
 from surefoot.ops.attention.kernels.packing import unpack
 from surefoot.ops.attention.kernels.scheduler import NO_WORK, Queues, WorkItem, first_work, load_item, next_work
-from surefoot.runtime.kernels.gluon_compat import async_load
 from surefoot.runtime.kernels.pdl import pdl_sync
 from surefoot.runtime.kernels.pipeline import Pipeline, producer_acquire, stage_of
-from surefoot.runtime.kernels.swizzle import box, box_width
 
 SCHEDULER_WARPS = gl.constexpr(2)
 _WG_ROWS = gl.constexpr(CONSUMER_ROWS)
@@ -52,15 +51,11 @@ def _fetch_queries(
 ) -> None:
     """A gather, since packed rows are no box of q. Boxes with no valid row keep old data, which reaches no result."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [SCHEDULER_WARPS, 1], [1, 0])
-    WIDTH: gl.constexpr = box_width(C.BLOCK_D, queries.data.dtype)
-    dims = gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
     full = producer_acquire(queries, n)
     for first in range(0, item.tile.row_stop - item.tile.row_start, BOX):
         row = item.tile.row_start + first + gl.arange(0, BOX, gl.SliceLayout(1, LAYOUT))
         rows = unpack(row, item.tile, item.kv_head, sizes)
         starts = q.base + rows.token * q.token_stride + rows.head * q.head_stride
         consumer = stage_of(queries, n) * (C.BLOCK_M // _WG_ROWS) + first // _WG_ROWS
-        for column in gl.static_range(C.BLOCK_D // WIDTH):
-            target = box(queries.data, consumer, first % _WG_ROWS // BOX, column, BOX, 2)
-            async_load(target, starts[:, None] + (column * WIDTH + dims)[None, :], rows.valid[:, None])
+        gather_rows(queries.data, consumer, first % _WG_ROWS // BOX, starts, rows.valid, C.HEAD_DIM)
     async_copy.mbarrier_arrive(full, increment_count=False)

@@ -6,6 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from surefoot.ops.attention.kernels.hopper.arguments import CONSUMER_ROWS, HopperConstants
+from surefoot.ops.attention.kernels.hopper.products import new_accumulators
 from surefoot.ops.attention.kernels.softmax import SoftmaxState
 
 _WG_ROWS = gl.constexpr(CONSUMER_ROWS)
@@ -18,8 +19,12 @@ class SharedState(NamedTuple):
 
 
 @gluon.jit
-def new_shared_state(C: HopperConstants) -> SharedState:
-    return SharedState(_new_floats(_WG_ROWS * C.BLOCK_D), _new_floats(_WG_ROWS), _new_floats(_WG_ROWS))
+def new_shared_states(C: HopperConstants) -> gl.tuple:
+    """One for each piece of V."""
+    return [
+        SharedState(_new_floats(_WG_ROWS * acc.shape[1]), _new_floats(_WG_ROWS), _new_floats(_WG_ROWS))
+        for acc in new_accumulators(C.HEAD_DIM_V)
+    ]
 
 
 @gluon.jit

@@ -44,6 +44,12 @@ def first_softmax(raw: gl.tensor, factor: Factor) -> tuple[gl.tensor, RowStats]:
 
 
 @gluon.jit
+def empty_stats(like: gl.tensor) -> RowStats:
+    """For blocks of scores like this one."""
+    return reset_if(RowStats(gl.sum(_by_quad(like), 1), gl.max(like, 1)), True)
+
+
+@gluon.jit
 def reset_if(stats: RowStats, wanted: gl.tensor) -> RowStats:
     """From empty statistics, the next two functions give the bits that `first_softmax` does."""
     return RowStats(gl.where(wanted, 0.0, stats.row_sums), gl.where(wanted, EMPTY_MAX, stats.row_max))
@@ -55,7 +61,7 @@ def next_row_max(raw: gl.tensor, factor: Factor, stats: RowStats) -> tuple[RowSt
     block_max, factors = _block_max(raw, factor)
     row_max = gl.where(block_max > stats.row_max + _RESCALE_THRESHOLD, block_max, stats.row_max)
     rescale = gl.exp2(stats.row_max - row_max)
-    row_sums = stats.row_sums * _by_row(rescale, stats.row_sums)[:, None]
+    row_sums = stats.row_sums * by_row(rescale, stats.row_sums)[:, None]
     return RowStats(row_sums, row_max), factors, rescale
 
 
@@ -69,7 +75,7 @@ def next_softmax(raw: gl.tensor, factors: gl.tensor, stats: RowStats) -> tuple[g
 def rescaled(acc: gl.tensor, rescale: gl.tensor) -> gl.tensor:
     """``acc * rescale``, skipped by a warp none of whose maxima moved. Gluon cannot branch by warp; PTX can."""
     HELD: gl.constexpr = acc.shape[1] // 2  # elements of each thread
-    factors = _by_row(rescale, acc)[:, None]
+    factors = by_row(rescale, acc)[:, None]
     return gl.inline_asm_elementwise(
         _rescale_ptx(HELD), _rescale_operands(HELD), [acc, factors], gl.float32, True, HELD
     )
@@ -86,15 +92,20 @@ def pack(p: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def as_operand(packed: gl.tensor, dtype: gl.constexpr, C: HopperConstants) -> gl.tensor:
-    p = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [packed], dtype.value, True, 2)
-    return gl.convert_layout(p, gl.DotOperandLayout(0, accumulator_layout(C.BLOCK_D), 2))
+def unpacked(packed: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [packed], dtype.value, True, 2)
 
 
 @gluon.jit
-def as_state(acc: gl.tensor, stats: RowStats, factor: Factor) -> SoftmaxState:
-    row_sum, row_max = gl.sum(stats.row_sums, 1), true_scores(stats.row_max, factor)
-    return SoftmaxState(acc, _by_row(row_sum, acc), _by_row(row_max, acc))
+def totals(stats: RowStats, factor: Factor) -> tuple[gl.tensor, gl.tensor]:
+    """Each row's sum and maximum."""
+    return gl.sum(stats.row_sums, 1), true_scores(stats.row_max, factor)
+
+
+@gluon.jit
+def as_state(accs: gl.tuple, stats: RowStats, factor: Factor) -> SoftmaxState:
+    row_sum, row_max = totals(stats, factor)
+    return SoftmaxState(accs, row_sum, row_max)
 
 
 @gluon.jit
@@ -116,7 +127,7 @@ def masked_scores(qk: gl.tensor, params: ScoreParams, first_key: gl.tensor, C: H
 
 @gluon.jit
 def _block_max(raw: gl.tensor, factor: Factor) -> tuple[gl.tensor, gl.tensor]:
-    raw_max = _by_row(gl.max(gl.max(_by_quad(raw), 1), 1), raw)
+    raw_max = by_row(gl.max(gl.max(_by_quad(raw), 1), 1), raw)
     factors = row_factors(factor, raw_max)
     return raw_max * factors, factors
 
@@ -127,7 +138,7 @@ def _by_quad(block: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _by_row(column: gl.tensor, like: gl.tensor) -> gl.tensor:
+def by_row(column: gl.tensor, like: gl.tensor) -> gl.tensor:
     return gl.convert_layout(column, gl.SliceLayout(1, like.type.layout), assert_trivial=True)
 
 

@@ -1,0 +1,168 @@
+"""Consumers for a V of 512 columns, whose sums are too many for one warpgroup. Three share an item's 64 rows:
+
+    scorer ---- P, rescale ----+---> accumulator 0    V's first 256 columns
+    QK and the softmax         '---> accumulator 1    the others
+
+No product is computed twice, and one block's softmax runs beside another's products.
+
+Shared memory has room for few blocks, so K and V pass through one pipeline. They take its uses in turn, unless V is a
+view of K. Then a block has one use, and is read once.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from surefoot.ops.attention.kernels.arguments import BlockTable, CacheTensor, MaskArgs, Scale
+from surefoot.ops.attention.kernels.hopper.arguments import ACCUMULATORS, CONSUMER_ROWS, HopperConstants
+from surefoot.ops.attention.kernels.hopper.consumer import Progress, first_item, params_of
+from surefoot.ops.attention.kernels.hopper.epilogue import EpilogueArgs, epilogue
+from surefoot.ops.attention.kernels.hopper.heads import piece_count, piece_start
+from surefoot.ops.attention.kernels.hopper.items import peek_item, span_of, take_item
+from surefoot.ops.attention.kernels.hopper.products import (
+    finished,
+    new_accumulator,
+    start_pv,
+    start_qk,
+    take_queries,
+    wait_for_block,
+    zero_out_of_range_rows,
+)
+from surefoot.ops.attention.kernels.hopper.softmax import (
+    accumulator_layout,
+    empty_stats,
+    masked_scores,
+    next_row_max,
+    next_softmax,
+    rescaled,
+    totals,
+)
+from surefoot.ops.attention.kernels.paging import scale_of
+from surefoot.ops.attention.kernels.softmax import SoftmaxState
+from surefoot.runtime.kernels.gluon_compat import barrier
+from surefoot.runtime.kernels.pdl import pdl_wait
+from surefoot.runtime.kernels.pipeline import (
+    Pipeline,
+    consumer_release,
+    consumer_wait,
+    new_pipeline,
+    producer_acquire,
+    stage_of,
+)
+from surefoot.runtime.kernels.swizzle import new_matrices
+
+_WG_ROWS, _ACCUMULATORS = gl.constexpr(CONSUMER_ROWS), gl.constexpr(ACCUMULATORS)
+
+
+class WidePipelines(NamedTuple):
+    items: Pipeline
+    queries: Pipeline
+    k: Pipeline
+    v: Pipeline  # the same stages
+    weights: Pipeline  # a use for each block, with P and the rows' rescale; then one with their sums and maxima
+
+
+@gluon.jit
+def new_weights_pipeline(dtype: gl.constexpr, C: HopperConstants) -> Pipeline:
+    """One stage is enough: the accumulators move it to their registers."""
+    by_row = gl.allocate_shared_memory(gl.float32, [2, _WG_ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return new_pipeline((new_matrices(dtype, 1, _WG_ROWS, C.BLOCK_N), by_row), 1, 1, _ACCUMULATORS)
+
+
+@gluon.jit
+def score(
+    inputs: WidePipelines,
+    uses: gl.tensor,
+    k: CacheTensor,
+    v: CacheTensor,
+    k_scale: Scale,
+    table: BlockTable,
+    mask_args: MaskArgs,
+    to: EpilogueArgs,
+    C: HopperConstants,
+) -> None:
+    """``uses`` are those of each block."""
+    done, item = first_item(inputs.items, k, v, table, True, C)
+    scale = scale_of(k_scale)
+    matrices, by_row = inputs.weights.data
+    while item.partials > 0:
+        span, params = span_of(item.tile, C), params_of(item, scale, mask_args, to, C)
+        queries, stats = take_queries(inputs.queries, done.items, 0, C), empty_stats(new_accumulator(C.BLOCK_N))
+        for block in range(span.blocks):
+            n = done.blocks + block
+            wait_for_block(inputs.k, n * uses, C)
+            qk = finished((start_qk(queries, inputs.k, n * uses, C),))[0]
+            mbarrier.arrive(inputs.k.empty.index(stage_of(inputs.k, n * uses)), count=_ACCUMULATORS, pred=uses > 1)
+            mbarrier.arrive(inputs.queries.empty.index(0), pred=block == span.blocks - 1)
+
+            raw = masked_scores(qk, params, span.origin - item.tile.kv_start + block * C.BLOCK_N, C)
+            stats, factors, rescale = next_row_max(raw, params.factor, stats)
+            p, stats = next_softmax(raw, factors, stats)
+            _send(inputs.weights, n + done.items, (matrices.index(0), by_row.index(0)), (p.to(matrices.dtype), rescale))
+        done = Progress(done.items + 1, done.blocks + span.blocks)
+        sent = done.blocks + done.items - 1
+        _send(inputs.weights, sent, (by_row.index(0), by_row.index(1)), totals(stats, params.factor))
+        item = take_item(inputs.items, done.items)
+
+
+@gluon.jit
+def accumulate(
+    inputs: WidePipelines, uses: gl.tensor, v_scale: Scale, to: EpilogueArgs, RANK: gl.constexpr, C: HopperConstants
+) -> None:
+    PIECES: gl.constexpr = piece_count(C.HEAD_DIM_V) // _ACCUMULATORS
+    values = Pipeline(inputs.v.data[RANK * PIECES : (RANK + 1) * PIECES], inputs.v.full, inputs.v.empty)
+    LAYOUT: gl.constexpr = accumulator_layout(values.data[0].shape[2])
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, LAYOUT, 2)
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, LAYOUT)
+    matrices, by_row = inputs.weights.data
+    done = Progress(gl.to_tensor(0), gl.to_tensor(0))
+    item = peek_item(inputs.items, done.items)  # and taken for the epilogue: the loop has no registers for it
+    pdl_wait(C.PDL)
+    while item.partials > 0:
+        span, accs = span_of(item.tile, C), [new_accumulator(piece.shape[2]) for piece in values.data]
+        start, stop = span.start - span.origin, span.stop - span.origin
+        for block in range(span.blocks):
+            n = done.blocks + block
+            p, rescale = _receive(inputs.weights, n + done.items, matrices.index(0), OPERAND, by_row.index(0), BY_ROW)
+            accs, use = [rescaled(acc, rescale) for acc in accs], (n + 1) * uses - 1
+            if block == 0:
+                zero_out_of_range_rows(values, use, start, start, stop, C)
+            if block == span.blocks - 1:
+                zero_out_of_range_rows(values, use, stop, 0, stop, C)
+            wait_for_block(values, use, C)
+            accs = finished(start_pv(p, [piece.index(stage_of(values, use)) for piece in values.data], accs, True))
+            consumer_release(values, use)
+        item = take_item(inputs.items, done.items)
+        done = Progress(done.items + 1, done.blocks + span.blocks)
+        sent = done.blocks + done.items - 1
+        row_sum, row_max = _receive(inputs.weights, sent, by_row.index(0), BY_ROW, by_row.index(1), BY_ROW)
+        state = SoftmaxState(accs, row_sum, row_max)
+        epilogue(state, piece_start(C.HEAD_DIM_V, RANK * PIECES), scale_of(v_scale), item, 0, to, C)
+        item = peek_item(inputs.items, done.items)
+
+
+@gluon.jit
+def _send(weights: Pipeline, n: gl.tensor, targets: gl.tuple, values: gl.tuple) -> None:
+    full = producer_acquire(weights, n)
+    targets[0].store(values[0])
+    targets[1].store(values[1])
+    barrier()
+    mbarrier.arrive(full)
+
+
+@gluon.jit
+def _receive(
+    weights: Pipeline,
+    n: gl.tensor,
+    first: gl.shared_memory_descriptor,
+    FIRST_LAYOUT: gl.constexpr,
+    second: gl.shared_memory_descriptor,
+    SECOND_LAYOUT: gl.constexpr,
+) -> gl.tuple:
+    consumer_wait(weights, n)
+    values = first.load(FIRST_LAYOUT), second.load(SECOND_LAYOUT)
+    barrier()
+    consumer_release(weights, n)
+    return values
