@@ -23,6 +23,9 @@ KINDS = {
     "fp8": {"heads": (8, 2), "dim": 128, "kv_dtype": E4M3},
     "narrow fp8, dense": {"heads": (8, 1), "dim": 64, "kv_dtype": E5M2, "page_size": None},
     "wide fp8": {"heads": (2, 1), "dim": 256, "kv_dtype": E4M3},
+    "two pieces, pages of 1": {"heads": (4, 2), "dim": 96, "page_size": 1},
+    "MLA's prefill": {"heads": (2, 2), "dim": 192, "v_dim": 128, "page_size": None},
+    "two pieces in fp8": {"heads": (4, 1), "dim": 192, "kv_dtype": E4M3},
     "MLA": {"heads": (4, 1), "dim": 576, "v_dim": 512, "latent": True},
     "float32, odd sizes": {"heads": (3, 1), "dim": 72, "dtype": torch.float32, "page_size": 7},
 }

@@ -19,7 +19,7 @@ from tests.support import DEVICE, HALF, Guarded, ints
 
 SPEC = sf.AttentionSpec(q_heads=32, kv_heads=8, head_dim=128, dtype=HALF)
 Tile = namedtuple("Tile", "request token position kv_start row_start row_stop start stop splits keys vector item")
-Queue = namedtuple("Queue", "items split_tiles params")  # items are (tile, split) in order
+Queue = namedtuple("Queue", "items split_tiles params split_ends section")  # items are (tile, split) in order
 
 
 def plan(requests, sms=132, vectors=None, spec=SPEC):
@@ -42,9 +42,11 @@ def plan(requests, sms=132, vectors=None, spec=SPEC):
         return [Tile(*words[work.tiles // 4 + 12 * record :][:12].tolist()) for record in records]
 
     for queue, params in enumerate(both):
-        items, split_tiles = words[work.counts // 4 + 5 * queue :][:2].tolist()
+        items, split_tiles, vectors, section = words[work.counts // 4 + 5 * queue :][:4].tolist()
         listed = [(tile, index - tile.item) for index, tile in enumerate(entries(work.items, queue, items))]
-        yield Queue(listed, entries(work.split_tiles, queue, split_tiles), params)
+        ends = words[work.split_ends // 4 + queue :][: 2 * split_tiles : 2].tolist()
+        assert vectors == max(ends, default=0)
+        yield Queue(listed, entries(work.split_tiles, queue, split_tiles), params, ends, section)
 
 
 def length(tile, split):
@@ -74,9 +76,10 @@ def test_the_items_hold_every_row_and_key_once_and_their_results_fit(requests, r
         assert sorted(queue.split_tiles) == sorted(tile for tile in tiles if tile.splits > 1)
 
         free = queue.params.first_vector
-        for tile in sorted(queue.split_tiles, key=lambda tile: tile.vector):
-            assert tile.vector >= free
+        for tile, end in zip(queue.split_tiles, queue.split_ends, strict=True):
+            assert tile.vector == free
             free = tile.vector + tile.splits * SPEC.kv_heads * (tile.row_stop - tile.row_start)
+            assert free == queue.params.first_vector + end
         assert free <= queue.params.first_vector + queue.params.vectors
 
         lengths = [tile.keys for tile, _ in queue.items]
@@ -96,6 +99,15 @@ def test_no_worker_is_left_as_the_tail(requests):
         for _ in range(SPEC.kv_heads):
             heappush(loads, heappop(loads) + length(*item))
     assert max(loads) < 1.2 * sum(loads) / len(loads)
+
+
+@pytest.mark.parametrize(
+    ("heads", "requests", "section"),
+    [(128, [(4096, 4096)], 32), (24, [(16_384, 16_384)], 6), (128, [(256, 256)], 128), (128, [(1, 900)] * 200, 128)],
+)
+def test_many_kv_heads_go_through_a_long_prefill_in_sections(heads, requests, section):
+    (queue,) = (queue for queue in plan(requests, spec=replace(SPEC, q_heads=heads, kv_heads=heads)) if queue.items)
+    assert queue.section == section
 
 
 def segment_starts(stop, window):

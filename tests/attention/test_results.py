@@ -66,6 +66,20 @@ def test_gqa_ratios(backend, heads):
     Scenario([(1, 300), (9, 40), (2, 19)], heads=heads).check(backend)
 
 
+def test_kv_heads_in_several_sections(kernel_backend):
+    Scenario([(1500, 1500)] if HAS_GPU else [(260, 260)], heads=(256, 256) if HAS_GPU else (12, 12)).check(
+        kernel_backend
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 96, 512])
+@pytest.mark.parametrize("others", [0, 5, 200])
+def test_tiles_of_very_different_numbers_of_splits(gpu_backend, dim, others):
+    requests = [(1 + index % 3, 300 + 1777 * index % 5000) for index in range(others)]
+    Scenario([*requests[::2], (1, 150_000), *requests[1::2], (40, 9000)], heads=(5, 1), dim=dim).check(gpu_backend)
+
+
 @pytest.mark.parametrize("page_size", [1, 7, 48, 256])
 def test_page_sizes_with_a_first_key_inside_a_page(backend, page_size):
     Scenario(SMALL, page_size=page_size, kv_starts=[5, 0, 300]).check(backend)

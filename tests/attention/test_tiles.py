@@ -28,7 +28,9 @@ DEMANDING = {
     "MLA's prefill": sf.AttentionSpec(q_heads=16, kv_heads=16, head_dim=192, v_head_dim=128, page_size=None),
     "widest": sf.AttentionSpec(q_heads=8, kv_heads=2, head_dim=512, dtype=torch.float32),
 }
-QUICK_HOPPER = 128, torch.float8_e4m3fn, True  # it adds the upcaster and the shared state to the plain kernel
+HOPPER_HEADS = [(64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256), (512, 512), (576, 512)]
+# Between them, they have all that can be added to the plain kernel.
+QUICK_HOPPER = ((96, 96), torch.float8_e4m3fn, True, 1), ((576, 512), None, False, 16)
 
 
 def on_targets(demanding, quick):
@@ -66,17 +68,18 @@ def test_decode_and_prefill_stay_within_the_bound_that_chose_their_tiles(gpu, sp
 
 
 @pytest.mark.parametrize(
-    ("head_dim", "kv_dtype", "batch_invariant"),
+    ("dims", "kv_dtype", "batch_invariant", "page_size"),
     [
-        pytest.param(*case, marks=() if case == QUICK_HOPPER else pytest.mark.slow)
-        for case in product([64, 128, 256], [None, torch.float8_e4m3fn], [False, True])
+        pytest.param(*case, marks=() if case in QUICK_HOPPER else pytest.mark.slow)
+        for case in product(HOPPER_HEADS, [None, torch.float8_e4m3fn], [False, True], [16, 1])
+        if not (case[2] and case[0][1] == 512)
     ],
     ids=str,
 )
-def test_the_hopper_kernels(head_dim, kv_dtype, batch_invariant):
-    options = {"page_size": None, "dtype": torch.float16, "softcap": 30, "alibi": True} if head_dim == 64 else {}
-    spec = sf.AttentionSpec(q_heads=28, kv_heads=4, head_dim=head_dim, kv_dtype=kv_dtype, **options)
-    spec = replace(spec, batch_invariant=batch_invariant)
+def test_the_hopper_kernels(dims, kv_dtype, batch_invariant, page_size):
+    options = {"dtype": torch.float16, "softcap": 30, "alibi": True} if dims[0] == 64 else {}
+    spec = sf.AttentionSpec(q_heads=28, kv_heads=4, head_dim=dims[0], v_head_dim=dims[1], kv_dtype=kv_dtype, **options)
+    spec = replace(spec, batch_invariant=batch_invariant, page_size=page_size)
     variants = hopper_variants(spec, find_hopper_tilings(spec), GPUS["h100"])
     assert not batch_invariant or variants.decode.constants.BLOCK_N == variants.prefill.constants.BLOCK_N
     for variant in (variants.decode, variants.prefill):

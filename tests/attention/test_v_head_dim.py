@@ -4,8 +4,6 @@ import pytest
 import torch
 
 import surefoot as sf
-from surefoot.devices import GPUS
-from surefoot.ops.attention.backends import BACKENDS
 from tests.attention.scenario import Scenario
 from tests.support import DEVICE, HALF, HAS_GPU, floats, ints
 
@@ -86,11 +84,6 @@ def test_the_workspace_holds_results_of_the_size_of_v():
         return sf.workspace_bytes(sf.AttentionSpec(q_heads=8, kv_heads=8, **dims), sf.Limits(), device="h100")
 
     assert size(head_dim=192, v_head_dim=128) == size(head_dim=128) == size(head_dim=128, v_head_dim=128)
-
-
-def test_hopper_says_why_it_leaves_these_to_the_portable_kernels():
-    spec = sf.AttentionSpec(q_heads=8, kv_heads=8, head_dim=128, v_head_dim=64)
-    assert "V's head dim is 64" in BACKENDS["hopper"].fit(spec, GPUS["h100"]).unsupported_reason
 
 
 def test_compiled_code_gets_an_output_of_the_size_of_v(backend):

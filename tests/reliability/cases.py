@@ -37,8 +37,8 @@ def attention_kind(block):
     kind = {
         "dtype": dice.choice([HALF, torch.float16] + [torch.float32] * (not is_common)),
         "kv_dtype": dice.choice([None, None, None, torch.float8_e4m3fn, torch.float8_e5m2]),
-        "dim": dice.choice([64, 128, 128, 256] if is_common else [24, 64, 72, 96, 128, 192, 512]),
-        "page_size": dice.choice([16, 16, 32, 48, 256, None] if is_common else [1, 5, 16, 24, None]),
+        "dim": dice.choice([64, 80, 96, 128, 128, 192, 256, 512] if is_common else [24, 64, 72, 96, 128, 192, 512]),
+        "page_size": dice.choice([1, 16, 16, 32, 48, 256, None] if is_common else [1, 5, 16, 24, None]),
         "group": dice.choice([1, 2, 3, 4, 4, 7, 8, 16, 33, 71]),
         "softcap": dice.random() < 0.25,
         "alibi": dice.random() < 0.2,

@@ -60,9 +60,11 @@ def why_attention_stays(spec: "AttentionSpec", gpu: Gpu) -> str | None:
     """Why ``--attention-backend SUREFOOT`` leaves this spec, of MLA, an encoder or a tower, to vLLM."""
     if spec.batch_invariant or gpu.capability // 10 < _HOPPER:
         return None
-    if not operator_of(spec).backends["hopper"].fit(spec, gpu).unsupported_reason:
-        return None
-    return "vLLM's kernel is made for this GPU, and ours for these head sizes is the portable one"
+    if operator_of(spec).backends["hopper"].fit(spec, gpu).unsupported_reason:
+        return "vLLM's kernel is made for this GPU, and ours for these head sizes is the portable one"
+    if spec.value_dim < spec.head_dim and spec.cache_dtype.itemsize == 1:
+        return "vLLM's kernel is faster over an fp8 latent, since it rounds the queries to fp8 too"
+    return None
 
 
 def why_mla_stays(model: Model, gpu: Gpu) -> str | None:

@@ -1,11 +1,11 @@
 """The Hopper kernel's tilings."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from surefoot.devices import Gpu
 from surefoot.ops.attention.backends.tiles import Costs, Tiling, Tilings, choose_tilings
-from surefoot.ops.attention.kernels.hopper.arguments import ACCUMULATORS, CONSUMER_ROWS
+from surefoot.ops.attention.kernels.hopper.arguments import ACCUMULATORS, BOX_SLOTS, CONSUMER_ROWS
 from surefoot.ops.attention.spec import AttentionSpec
 from surefoot.runtime.variant import round_up
 
@@ -29,11 +29,11 @@ class HopperTiling:
     fp8_stages: int = 0
     q_stages: int = 1
     q_in_regs: bool = False
+    q_first_in_regs: bool = False
     pingpong: bool = False
     intra_wg_overlap: bool = True
     prefetch_n: int = 128
     programs: int = 1  # resident on one SM
-    x: int = 0
 
     @property
     def block_m(self) -> int:
@@ -64,14 +64,15 @@ class HopperTilings(NamedTuple):
     prefill: HopperTiling  # for any other
 
 
-_STREAMING = Costs(item=32, merge=48, saturation=0.9, jitter=0.06)
-_MULTIPLYING = Costs(item=96, merge=384, saturation=1.0)
+_STREAMING = Costs(item=32, merge=48, saturation=0.9, jitter=0.06, vector=1.0, stagger=0.2)
+_MULTIPLYING = Costs(item=96, merge=384, saturation=0.92, vector=4.0, stagger=0.2)
 _DECODE_FP8, _PREFILL_FP8 = Registers(216, 40, 80), Registers(208, 40, 56)
 # ptxas wants the launch to have room for a product's 256 columns, which raises the mean for a head dim of 256.
 _D256_FP8 = HopperTiling(1, 64, 2, Registers(256, 96, 128), _STREAMING, fp8_stages=2)
 
-_WIDE = HopperTiling(1, 64, 2, Registers(184, 40, scorer=104), _STREAMING, prefetch_n=64)
-_WIDE_FP8 = HopperTiling(1, 32, 2, Registers(168, 32, 40, 72), _STREAMING, fp8_stages=3, prefetch_n=64)
+_WIDE_COSTS = _STREAMING._replace(jitter=0.02)
+_WIDE = HopperTiling(1, 64, 2, Registers(176, 40, scorer=120), _WIDE_COSTS, q_first_in_regs=True, prefetch_n=64)
+_WIDE_FP8 = HopperTiling(1, 32, 2, Registers(168, 32, 40, 72), _WIDE_COSTS, fp8_stages=3, prefetch_n=64)
 
 
 def _for_both(tiling: HopperTiling) -> HopperTilings:
@@ -92,7 +93,7 @@ _NARROW = {
     ),
     (192, 128, 2): HopperTilings(
         HopperTiling(1, 64, 3, Registers(216, 40), _STREAMING, q_stages=2),
-        HopperTiling(2, 128, 2, Registers(232, 40), _MULTIPLYING),
+        HopperTiling(2, 128, 2, Registers(232, 40), _MULTIPLYING, q_first_in_regs=True),
     ),
     (192, 192, 2): HopperTilings(
         HopperTiling(1, 64, 3, Registers(216, 40), _STREAMING, q_stages=2),
@@ -112,16 +113,31 @@ _NARROW = {
     ),
     **dict.fromkeys([(192, 128, 1), (192, 192, 1), (256, 256, 1)], _for_both(_D256_FP8)),
 }
-_TILINGS = _NARROW | {
+
+
+def _with_prefill(key: tuple[int, int, int], **changes: Any) -> HopperTilings:
+    decode, prefill = _NARROW[key]
+    return HopperTilings(decode, replace(prefill, **changes))
+
+
+_WITH_WIDE = _NARROW | {
     (columns, 512, itemsize): _for_both(tiling)
     for columns in (512, 576)
     for itemsize, tiling in ((2, _WIDE), (1, _WIDE_FP8))
 }
+# Loaders that copy by TMA can give registers to the queries, and those that gather need more.
+_COPYING = _WITH_WIDE | {(128, 128, 1): _with_prefill((128, 128, 1), registers=Registers(224, 24, 40), q_in_regs=True)}
+_GATHERING = _WITH_WIDE | {(128, 128, 2): _with_prefill((128, 128, 2), registers=Registers(224, 56))}
 # With batch invariance a consumer's `SharedState` takes shared memory too, and a wide head leaves no room for it. Both
 # tilings must have one block_n.
 _INVARIANT = _NARROW | {
-    (128, 128, 2): HopperTilings(*(replace(tiling, stages=2) for tiling in _NARROW[128, 128, 2])),
-    (192, 128, 2): HopperTilings(*(replace(tiling, block_n=64, stages=2) for tiling in _NARROW[192, 128, 2])),
+    (128, 128, 2): HopperTilings(
+        HopperTiling(1, 128, 2, Registers(208, 48), _STREAMING, q_stages=2),
+        HopperTiling(2, 128, 2, Registers(232, 40), _MULTIPLYING, q_in_regs=True),
+    ),
+    (192, 128, 2): HopperTilings(
+        *(replace(tiling, block_n=64, stages=2, q_first_in_regs=False) for tiling in _NARROW[192, 128, 2])
+    ),
     **dict.fromkeys([(192, 192, 2), (256, 256, 2)], _for_both(_NARROW[256, 256, 2].decode)),
     (128, 128, 1): HopperTilings(*(replace(tiling, block_n=64, fp8_stages=4) for tiling in _NARROW[128, 128, 1])),
     **dict.fromkeys(
@@ -130,11 +146,16 @@ _INVARIANT = _NARROW | {
 }
 
 
+def gathers(spec: AttentionSpec) -> bool:
+    return (spec.page_size or 0) % BOX_SLOTS > 0
+
+
 def find_hopper_tilings(spec: AttentionSpec) -> HopperTilings | None:
     if not 64 <= spec.value_dim <= spec.head_dim:
         return None
     k, v = (round_up(dim, 64) for dim in (spec.head_dim, spec.value_dim))
-    return (_INVARIANT if spec.batch_invariant else _TILINGS).get((k, v, spec.cache_dtype.itemsize))
+    table = _INVARIANT if spec.batch_invariant else _GATHERING if gathers(spec) else _COPYING
+    return table.get((k, v, spec.cache_dtype.itemsize))
 
 
 def plan_tilings(spec: AttentionSpec, tilings: HopperTilings, gpu: Gpu) -> Tilings:

@@ -1,7 +1,7 @@
 """Declares the `hopper` backend's kernels. It shares `plan`, `combine` and `append` with the portable one."""
 
 from surefoot.devices import Gpu
-from surefoot.ops.attention.backends.hopper_tiles import HopperTiling, HopperTilings, plan_tilings
+from surefoot.ops.attention.backends.hopper_tiles import HopperTiling, HopperTilings, gathers, plan_tilings
 from surefoot.ops.attention.backends.tiles import choose_tilings
 from surefoot.ops.attention.backends.variants import KERNELS, AttentionVariants, attention_variants
 from surefoot.ops.attention.kernels.hopper.arguments import BOX_SLOTS, HopperConstants, Maps
@@ -33,13 +33,13 @@ def _attend(spec: AttentionSpec, tiling: HopperTiling, prefill_rows: int, portab
     )
     constants = HopperConstants(
         **{name: value for name, value in common._asdict().items() if name in HopperConstants._fields},
-        X=tiling.x,
         WIDE=tiling.is_wide,
-        GATHERS=(spec.page_size or 0) % BOX_SLOTS > 0,
+        GATHERS=gathers(spec),
         STAGES=tiling.stages,
         FP8_STAGES=tiling.fp8_stages,
         Q_STAGES=tiling.q_stages,
         Q_IN_REGS=tiling.q_in_regs,
+        Q_FIRST_IN_REGS=tiling.q_first_in_regs,
         PINGPONG=tiling.pingpong,
         INTRA_WG_OVERLAP=tiling.intra_wg_overlap,
         CONSUMER_REGISTERS=tiling.registers.consumer,

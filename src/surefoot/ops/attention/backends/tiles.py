@@ -22,6 +22,8 @@ class Costs(NamedTuple):
     merge: int  # having any splits to merge
     saturation: float  # the share of the workers that can use the whole GPU
     jitter: float = 0.0  # how late the slowest worker ends, as a share of an item's time
+    vector: float = 0.0  # writing one partial result, and reading it again
+    stagger: float = 0.0  # more jitter where workers come from the other queue, each at its own time
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,7 @@ class Layout:
             "tiles": 2 * tiles * TILE_FIELDS,
             "items": 2 * (tiles + vectors // self.spec.kv_heads),
             "split_tiles": 2 * tiles,
+            "split_ends": 2 * tiles,
             "partial_out": vectors * self.spec.value_dim,
             "partial_sums": 2 * vectors,
             "tile_ends": 2 * self.limits.max_requests,
@@ -89,8 +90,8 @@ class Layout:
             scratch = [starts[name] + queue * regions[name] // 2 for name in QueueParams._fields if name in regions]
             bounds = capacity.tiles, queue * self.decode.vectors, capacity.vectors
             shape = tiling.block_m, tiling.block_n, self.sms * tiling.programs
-            item, merge, *shares = tiling.costs
-            costs = item / tiling.block_n, merge / tiling.block_n, *shares
+            item, merge, saturation, jitter, vector, stagger = tiling.costs
+            costs = *(keys / tiling.block_n for keys in (item, merge, vector)), saturation, jitter, stagger
             return QueueParams._make((*scratch, *bounds, *shape, *costs))
 
         work = WorkList._make((*(starts[name] for name in WorkList._fields[:-1]), int(is_pending)))

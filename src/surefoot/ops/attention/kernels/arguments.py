@@ -105,6 +105,7 @@ class WorkList(NamedTuple):
     tiles: Pointer
     items: Pointer  # the tile of each, longest first
     split_tiles: Pointer  # the tiles that have several splits
+    split_ends: Pointer  # the running total of their vectors
     partial_out: Pointer  # float32 [vectors, v_head_dim]
     partial_sums: Pointer  # float32 [vectors, 2]: row_sum and row_max
     is_pending: Int  # attention starts while `plan` runs, and waits for it: for a plan that serves one call
@@ -127,8 +128,10 @@ class QueueParams(NamedTuple):
     workers: Int
     item_cost: Float  # of starting and finishing an item
     merge_cost: Float
+    vector_cost: Float
     saturation: Float  # the share of the workers that can use the whole GPU
     jitter: Float  # how late the slowest worker ends, as a share of an item's time
+    stagger: Float  # how much later, if the other queue has work too
 
 
 class QueueChoice(NamedTuple):

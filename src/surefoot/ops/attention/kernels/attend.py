@@ -91,7 +91,7 @@ def attend(
     if tl.program_id(0) == 0 and work_id == NO_WORK:  # a kernel must not end before the one it follows
         pdl_sync(C.PDL)
     while work_id != NO_WORK:
-        item = load_item(work, work_id, table, mask_args, sizes, C)
+        item = load_item(work, queues, work_id, table, mask_args, sizes, C)
         tile = item.tile
         pages = _first_pages(table, tile, C)
         if C.PREFETCH_N:

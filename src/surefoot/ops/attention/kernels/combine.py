@@ -32,17 +32,21 @@ from surefoot.ops.attention.kernels.worklist import (
     DECODE,
     PREFILL,
     Counts,
+    Splits,
+    Tile,
     entry,
     load_counts,
     load_splits,
     load_tile,
-    read,
     vector_of,
     with_keys,
 )
 from surefoot.runtime.kernels.common import INF, is_given
 from surefoot.runtime.kernels.own_code import prefetch_own_code
 from surefoot.runtime.kernels.pdl import pdl_launch_dependents, pdl_wait
+
+_SEARCHED = tl.constexpr(128)  # split tiles at a time
+_NONE = tl.constexpr(2**31 - 1)
 
 
 @triton.jit
@@ -59,27 +63,25 @@ def combine(
 ) -> None:
     """Merges each split tile's partial results, always in the same order, and writes them as `attend` would.
 
-    Grid: any; the programs take the work in turn. One with none leaves without waiting, to make room on its SM.
+    Grid: any. Each program takes the tiles that hold its share of the partial results, or its part of one. One with no
+    work leaves without waiting, to make room on its SM.
     """
     if C.PREFETCH_CODE:
         prefetch_own_code()
     pdl_launch_dependents(C.PDL)
     decode, prefill = load_counts(work, DECODE), load_counts(work, PREFILL)
     arguments = v_scale, table, mask_args, out, lse, sizes, work, score_args
+    share = tl.cdiv(decode.vectors + prefill.vectors, tl.num_programs(0))
     for queue in range(2):
-        # The queues are dealt from opposite ends, so that a few split tiles in each are merged side by side.
         if queue == DECODE:
-            counts, turn = decode, tl.program_id(0)
+            counts, start = decode, tl.program_id(0) * share
         else:
-            counts, turn = prefill, tl.num_programs(0) - 1 - tl.program_id(0)
-        if counts.split_partials <= 4:
-            _combine_queue(arguments, queue, counts, turn, 4, C)
-        elif counts.split_partials <= 8:
-            _combine_queue(arguments, queue, counts, turn, 8, C)
-        elif C.INVARIANT or counts.split_partials <= 32:
-            _combine_queue(arguments, queue, counts, turn, 16 if C.INVARIANT else 32, C)
-        else:
-            _combine_queue(arguments, queue, counts, turn, 128, C)
+            counts, start = prefill, tl.program_id(0) * share - decode.vectors
+        start, stop = tl.maximum(start, 0), tl.minimum(start + share, counts.vectors)
+        while start < stop:
+            record, end = _find_split_tile(work, queue, counts, start)
+            _combine_tile(arguments, record, end - start, end - stop, share, C)
+            start = end
     _clear_padding(out, lse, sizes, decode.tokens, C)
     if tl.program_id(0) == 0:
         pdl_wait(C.PDL)
@@ -87,68 +89,101 @@ def combine(
 
 
 @triton.jit
-def _combine_queue(
-    arguments: tl.tuple, queue: tl.tensor, counts: Counts, turn: tl.tensor, AT_ONCE: tl.constexpr, C: CombineConstants
-) -> None:
-    """A unit of work is BLOCK_M rows of a split tile for one KV head. Their partial results load AT_ONCE at a time.
-
-    Each load waits for the one before, so where one row's do not fit, programs share its columns.
-    """
-    COLUMNS: tl.constexpr = min(C.BLOCK_DV, C.ELEMENTS // AT_ONCE)
-    BLOCK_M: tl.constexpr = C.ELEMENTS // AT_ONCE // COLUMNS
-    PARTS: tl.constexpr = (C.HEAD_DIM_V + COLUMNS - 1) // COLUMNS
-    v_scale, table, mask_args, out, lse, sizes, work, score_args = arguments
-    units = counts.split_tiles * sizes.heads * tl.cdiv(counts.split_rows, BLOCK_M)
-    for part in range(turn, units * PARTS, tl.num_programs(0)):
-        unit, columns = part // PARTS, part % PARTS * COLUMNS + tl.arange(0, COLUMNS)
-        kv_head, record = (
-            unit % sizes.heads,
-            read(work.split_tiles + entry(queue, unit // sizes.heads % counts.split_tiles)),
-        )
-        tile, splits = load_tile(work, record), load_splits(work, record)
-        row = tile.row_start + unit // (sizes.heads * counts.split_tiles) * BLOCK_M + tl.arange(0, BLOCK_M)
-        rows = unpack(row, tile, kv_head, sizes)
-        stored = splits.partials
-        if C.INVARIANT:  # no worker visits a segment past the end of the table
-            stored = count_segments(with_keys(tile, tile.key_start, reachable_stop(tile, table)), mask_args)
-        pdl_wait(C.PDL)
-
-        state, scale, vectors = (
-            empty_softmax(BLOCK_M, COLUMNS),
-            scale_of(v_scale),
-            vector_of(tile, splits, kv_head, row),
-        )
-        for first in range(0, stored, AT_ONCE):
-            left = tl.where(rows.valid, stored - first, 0)
-            state = _merge_stored(state, work, vectors + first, columns, left, AT_ONCE, C)
-        state = add_sinks(state, score_args, rows)
-        pointers, mask = at_columns(row_starts(out, rows), rows.valid, columns, C.HEAD_DIM_V)
-        tl.store(pointers, normalised(state, scale), mask=mask)
-        if is_given(lse.base) and part % PARTS == 0:
-            store_lse(lse, rows, lse2_of(state))
+def _find_split_tile(
+    work: WorkList, queue: tl.tensor, counts: Counts, vector: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The record of the tile that holds this one of the queue's vectors, and where its own end. Both only ever rise."""
+    record, end = tl.full([_SEARCHED], _NONE, tl.int32), tl.full([_SEARCHED], _NONE, tl.int32)
+    for first in range(0, counts.split_tiles, _SEARCHED):
+        index = first + tl.arange(0, _SEARCHED)
+        at, valid = entry(queue, index), index < counts.split_tiles
+        ends = tl.load(work.split_ends + at, mask=valid, other=0, cache_modifier=".cg")
+        records = tl.load(work.split_tiles + at, mask=valid, cache_modifier=".cg")
+        record = tl.where(ends > vector, tl.minimum(record, records), record)
+        end = tl.where(ends > vector, tl.minimum(end, ends), end)
+    return tl.min(record), tl.min(end)
 
 
 @triton.jit
-def _merge_stored(
-    state: SoftmaxState,
-    work: WorkList,
-    vectors: tl.tensor,
-    columns: tl.tensor,
-    left: tl.tensor,
-    AT_ONCE: tl.constexpr,
-    C: CombineConstants,
-) -> SoftmaxState:
-    """Each row has ``left`` partial results from its vector on. With batch invariance they go in one by one."""
-    if C.INVARIANT:
-        loaded = ()
-        for index in tl.static_range(AT_ONCE):
-            loaded += (load_partials(work, vectors + index, columns, index < left, C),)  # type: ignore[assignment]
-        for index in tl.static_range(AT_ONCE):
-            state = merge_state(state, SoftmaxState(*loaded[index]))
-    else:
-        index = tl.arange(0, AT_ONCE)[None, :]
-        state = merge_states(state, load_partials(work, vectors[:, None] + index, columns, index < left[:, None], C))
-    return state
+def _combine_tile(
+    arguments: tl.tuple, record: tl.tensor, before: tl.tensor, after: tl.tensor, share: tl.tensor, C: CombineConstants
+) -> None:
+    """``before`` and ``after`` count the tile's vectors that are left, on either side of this program's share.
+
+    A *unit* is some rows and columns of one KV head, whose partial results load AT_ONCE at a time. The more at once,
+    the smaller a unit, and the more programs can help. Each load waits for the last, so the fewest in a row wins.
+    """
+    sizes, work = arguments[5], arguments[6]
+    tile, splits = load_tile(work, record), load_splits(work, record)
+    rows = tile.row_stop - tile.row_start
+    vectors = (sizes.heads * rows * splits.partials).to(tl.float32)
+    best, fewest = 0, tl.cast(INF, tl.float32)
+    for choice in tl.static_range(_choices(C.INVARIANT)):
+        units = _count_units(sizes, rows, _at_once(choice, C.INVARIANT), C)
+        loads = tl.ceil(units * share / vectors) * tl.cdiv(splits.partials, _at_once(choice, C.INVARIANT))
+        best, fewest = tl.where(loads < fewest, choice, best), tl.minimum(loads, fewest)
+    for choice in tl.static_range(_choices(C.INVARIANT)):
+        if best == choice:
+            units = _count_units(sizes, rows, _at_once(choice, C.INVARIANT), C)
+            for unit in range(_units_in(after, vectors, units), _units_in(before, vectors, units)):
+                _combine_unit(arguments, tile, splits, tl.cast(unit, tl.int32), _at_once(choice, C.INVARIANT), C)
+
+
+@triton.constexpr_function
+def _choices(invariant: bool) -> int:
+    return 3 if invariant else 4
+
+
+@triton.constexpr_function
+def _at_once(choice: int, invariant: bool) -> int:
+    return (2, 8, 16 if invariant else 32, 128)[choice]
+
+
+@triton.jit
+def _count_units(sizes: GqaSizes, rows: tl.tensor, AT_ONCE: tl.constexpr, C: CombineConstants) -> tl.tensor:
+    COLUMNS: tl.constexpr = min(C.BLOCK_DV, C.ELEMENTS // AT_ONCE)
+    return sizes.heads * tl.cdiv(rows, C.ELEMENTS // AT_ONCE // COLUMNS) * ((C.HEAD_DIM_V + COLUMNS - 1) // COLUMNS)
+
+
+@triton.jit
+def _units_in(vectors: tl.tensor, all_vectors: tl.tensor, all_units: tl.tensor) -> tl.tensor:
+    """In proportion. However it rounds, two neighbours get the same number for the border between them."""
+    return tl.minimum(tl.ceil(tl.maximum(vectors, 0) * (all_units / all_vectors)).to(tl.int32), all_units)
+
+
+@triton.jit
+def _combine_unit(
+    arguments: tl.tuple, tile: Tile, splits: Splits, unit: tl.tensor, AT_ONCE: tl.constexpr, C: CombineConstants
+) -> None:
+    COLUMNS: tl.constexpr = min(C.BLOCK_DV, C.ELEMENTS // AT_ONCE)
+    BLOCK_M: tl.constexpr = C.ELEMENTS // AT_ONCE // COLUMNS
+    ACROSS: tl.constexpr = (C.HEAD_DIM_V + COLUMNS - 1) // COLUMNS
+    v_scale, table, mask_args, out, lse, sizes, work, score_args = arguments
+    kv_head, columns = unit // ACROSS % sizes.heads, unit % ACROSS * COLUMNS + tl.arange(0, COLUMNS)
+    row = tile.row_start + unit // ACROSS // sizes.heads * BLOCK_M + tl.arange(0, BLOCK_M)
+    rows, stored = unpack(row, tile, kv_head, sizes), splits.partials
+    if C.INVARIANT:  # no worker visits a segment past the end of the table
+        stored = count_segments(with_keys(tile, tile.key_start, reachable_stop(tile, table)), mask_args)
+    pdl_wait(C.PDL)
+
+    state, scale, vectors = empty_softmax(BLOCK_M, COLUMNS), scale_of(v_scale), vector_of(tile, splits, kv_head, row)
+    for first in range(0, stored, AT_ONCE):
+        left = tl.where(rows.valid, stored - first, 0)
+        if C.INVARIANT or AT_ONCE <= 8:  # one by one, which needs no sum across threads
+            loaded = ()
+            for index in tl.static_range(AT_ONCE):
+                loaded += (load_partials(work, vectors + first + index, columns, index < left, C),)  # type: ignore[assignment]
+            for index in tl.static_range(AT_ONCE):
+                state = merge_state(state, SoftmaxState(*loaded[index]))
+        else:
+            places = tl.arange(0, AT_ONCE)[None, :]
+            others = load_partials(work, vectors[:, None] + first + places, columns, places < left[:, None], C)
+            state = merge_states(state, others)
+    state = add_sinks(state, score_args, rows)
+    pointers, mask = at_columns(row_starts(out, rows), rows.valid, columns, C.HEAD_DIM_V)
+    tl.store(pointers, normalised(state, scale), mask=mask)
+    if is_given(lse.base) and unit % ACROSS == 0:
+        store_lse(lse, rows, lse2_of(state))
 
 
 @triton.jit

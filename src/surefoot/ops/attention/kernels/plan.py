@@ -15,7 +15,7 @@ from surefoot.ops.attention.kernels.arguments import (
     WorkList,
 )
 from surefoot.ops.attention.kernels.segments import count_segments, segment_index, segment_length, splits_origin
-from surefoot.ops.attention.kernels.splitting import QueueStats, choose_limit, partials_of, split_length
+from surefoot.ops.attention.kernels.splitting import QueueStats, choose_limit, choose_section, partials_of, split_length
 from surefoot.ops.attention.kernels.worklist import (
     DECODE,
     Counts,
@@ -61,11 +61,11 @@ def plan(
     tokens = _clamp(tl.load(batch.cu_seqlens_q + batch.requests), 0, batch.max_tokens)
     tl.store(params.class_sizes + tl.arange(0, _CLASSES), 0)
 
-    tiles, one_each = _count_tiles(batch, queue, params, C.BLOCK)
+    tiles, one_each, is_mixed = _count_tiles(batch, queue, params, C.BLOCK)
     tl.debug_barrier()
-    counts = Counts(tiles, tiles, tiles, tiles, tokens)
+    counts = Counts(tiles, tiles, tiles, batch.heads, tokens)
     if tiles > 0:
-        stats = _write_tiles(batch, mask_args, work, queue, params, tiles, one_each, C)
+        stats = _write_tiles(batch, mask_args, work, queue, params, tiles, one_each, is_mixed, C)
         tl.debug_barrier()
         capacity = Span(params.first_vector, params.vectors)
         if C.INVARIANT:
@@ -73,10 +73,9 @@ def plan(
         limit = choose_limit(params, batch.heads, capacity.length, stats, C)
         _classify(params, stats, limit, C.BLOCK)
         tl.debug_barrier()
-        items, split_tiles, split_rows, split_partials = _write_items(
-            work, queue, params, batch.heads, capacity.start, stats, limit, C
-        )
-        counts = Counts(items, split_tiles, split_rows, split_partials, tokens)
+        items, split_tiles, vectors = _write_items(work, queue, params, batch.heads, capacity.start, stats, limit, C)
+        section = batch.heads if queue == DECODE else choose_section(params, batch.heads, stats, limit)
+        counts = Counts(items, split_tiles, vectors, section, tokens)
     store_counts(work, queue, counts)
     if work.is_pending:
         tl.store(work.claims + queue, 0)
@@ -96,9 +95,9 @@ def _prefetch_lengths(batch: Requests, BLOCK: tl.constexpr) -> None:
 @triton.jit
 def _count_tiles(
     batch: Requests, queue: tl.tensor, params: QueueParams, BLOCK: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Their number, and whether tile i belongs to request i, as in a step of decodes."""
-    total, strays = tl.zeros([], tl.int64), tl.zeros([], tl.int32)
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Their number, whether tile i is request i's, as in a step of decodes, and whether the other queue has any."""
+    total, flags = tl.zeros([], tl.int64), tl.zeros([BLOCK], tl.int32)
     for first in range(0, batch.requests, BLOCK):
         request = first + tl.arange(0, BLOCK)
         valid = request < batch.requests
@@ -107,8 +106,10 @@ def _count_tiles(
         ends = total + tl.cumsum(tiles.to(tl.int64), 0)
         tl.store(params.tile_ends + request, tl.minimum(ends, params.max_tiles).to(tl.int32), mask=valid)
         total = tl.max(ends)
-        strays += tl.sum(((tiles > 1) | ((tiles == 1) & (ends != request + 1))).to(tl.int32))
-    return tl.minimum(total, params.max_tiles).to(tl.int32), strays == 0
+        is_stray, is_other = (tiles > 1) | ((tiles == 1) & (ends != request + 1)), (tiles == 0) & (rows > 0)
+        flags |= is_stray.to(tl.int32) | is_other.to(tl.int32) << 16
+    counts = tl.sum(flags)  # one sum counts both
+    return tl.minimum(total, params.max_tiles).to(tl.int32), counts & 0xFFFF == 0, counts > 0xFFFF
 
 
 @triton.jit
@@ -120,6 +121,7 @@ def _write_tiles(
     params: QueueParams,
     tiles: tl.tensor,
     one_each: tl.tensor,
+    is_mixed: tl.tensor,
     C: PlanConstants,
 ) -> QueueStats:
     total, longest, furthest = (
@@ -158,7 +160,7 @@ def _write_tiles(
         tl.store(params.tile_rows + index, row_stop - row_start, mask=valid)
         total, longest = total + blocks, tl.maximum(longest, blocks)
     granularity = segment_length(tl.max(furthest) - 1, mask_args) // params.block_n if C.INVARIANT else 1
-    return QueueStats(tiles, tl.sum(total), tl.max(longest), granularity)
+    return QueueStats(tiles, tl.sum(total), tl.max(longest), granularity, is_mixed)
 
 
 @triton.jit
@@ -199,26 +201,21 @@ def _write_items(
     queue: tl.tensor,
     params: QueueParams,
     heads: tl.tensor,
-    next_vector: tl.tensor,
+    origin: tl.tensor,
     stats: QueueStats,
     limit: tl.tensor,
     C: PlanConstants,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Ends the sort, and lists the split tiles. Returns the queue's `Counts` but the last."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Ends the sort, and lists the split tiles, whose vectors begin at ``origin``. Returns the first three `Counts`."""
     BLOCK: tl.constexpr = C.BLOCK
     sizes = read(params.class_sizes + tl.arange(0, _CLASSES))
     class_starts = tl.cumsum(sizes, 0) - sizes
-    split_tiles, split_rows, split_partials = (
-        tl.zeros([], tl.int32),
-        tl.zeros([], tl.int32),
-        tl.zeros([BLOCK], tl.int32),
-    )
+    split_tiles, vectors = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
     for first in range(0, stats.tiles, BLOCK):
         index = first + tl.arange(0, BLOCK)
         valid, record = index < stats.tiles, entry(queue, index)
         number, keys, kind = _splits_of(params, index, stats, limit)
         partials = partials_of(params, index, number, C)
-        split_partials = tl.maximum(split_partials, partials)
         first_item = tl.load(params.tile_places + index, mask=valid, other=0) + tl.gather(class_starts, kind, 0)
         tl.store(work.items + entry(queue, first_item), record, mask=valid)
 
@@ -228,15 +225,18 @@ def _write_items(
             # One scan counts both: vectors in the high bits, and split tiles in the low.
             both = heads * rows * partials * (2 * BLOCK) + (number > 1)
             before, total = tl.cumsum(both, 0) - both, tl.sum(both)
-            first_vector = next_vector + before // (2 * BLOCK)
-            tl.store(work.split_tiles + entry(queue, split_tiles + before % (2 * BLOCK)), record, mask=number > 1)
+            first_vector, at = (
+                origin + vectors + before // (2 * BLOCK),
+                entry(queue, split_tiles + before % (2 * BLOCK)),
+            )
+            tl.store(work.split_tiles + at, record, mask=number > 1)
+            tl.store(work.split_ends + at, vectors + (before + both) // (2 * BLOCK), mask=number > 1)
             for split in tl.range(1, most, loop_unroll_factor=4):
                 tl.store(work.items + entry(queue, first_item + split), record, mask=split < number)
-            next_vector += total // (2 * BLOCK)
+            vectors += total // (2 * BLOCK)
             split_tiles += total % (2 * BLOCK)
-            split_rows = tl.maximum(split_rows, tl.max(rows))
         store_splits(work, record, Splits(partials, keys, first_vector, first_item), valid)
-    return tl.sum(sizes), split_tiles, split_rows, tl.max(split_partials)
+    return tl.sum(sizes), split_tiles, vectors
 
 
 @triton.jit

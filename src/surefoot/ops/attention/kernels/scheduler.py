@@ -43,6 +43,8 @@ class Queues(NamedTuple):
     decode: tl.tensor  # work ids in each queue
     prefill: tl.tensor
     decoders: tl.tensor  # workers that are dealt a decode work id
+    prefillers: tl.tensor  # the others
+    section: tl.tensor  # of the prefill queue
 
 
 class WorkItem(NamedTuple):
@@ -58,8 +60,10 @@ def open_queues(work: WorkList, choice: QueueChoice, sizes: GqaSizes, C: AttendC
     if work.is_pending:
         pdl_wait(C.PDL)
     decode = load_counts(work, DECODE).items * sizes.heads * choice.decode
-    prefill = load_counts(work, PREFILL).items * sizes.heads * choice.prefill * C.PARTS
-    return Queues(decode, prefill, tl.minimum(decode, tl.maximum(choice.decoders, tl.num_programs(0) - prefill)))
+    counts = load_counts(work, PREFILL)
+    prefill = counts.items * sizes.heads * choice.prefill * C.PARTS
+    decoders = tl.minimum(decode, tl.maximum(choice.decoders, tl.num_programs(0) - prefill))
+    return Queues(decode, prefill, decoders, tl.num_programs(0) - decoders, counts.section)
 
 
 @triton.jit
@@ -83,7 +87,7 @@ def next_work(work: WorkList, queues: Queues, work_id: tl.tensor) -> tl.tensor:
 @triton.jit
 def _claim(work: WorkList, queues: Queues, queue: tl.tensor) -> tl.tensor:
     count = tl.where(queue == DECODE, queues.decode, queues.prefill)
-    index = tl.where(queue == DECODE, queues.decoders, tl.num_programs(0) - queues.decoders)
+    index = tl.where(queue == DECODE, queues.decoders, queues.prefillers)
     if index < count:
         index += tl.atomic_add(work.claims + queue, 1, sem="relaxed")
     return tl.where(index < count, entry(queue, index), NO_WORK)
@@ -97,10 +101,21 @@ def reachable_stop(tile: Tile, table: BlockTable) -> tl.tensor:
 
 @triton.jit
 def load_item(
-    work: WorkList, work_id: tl.tensor, table: BlockTable, mask_args: MaskArgs, sizes: GqaSizes, C: AttendConstants
+    work: WorkList,
+    queues: Queues,
+    work_id: tl.tensor,
+    table: BlockTable,
+    mask_args: MaskArgs,
+    sizes: GqaSizes,
+    C: AttendConstants,
 ) -> WorkItem:
     """A kernel with short tiles takes a prefill item in PARTS parts: a wrong hint costs time, not correctness."""
-    queue, kv_head, index = work_id & 1, (work_id >> 1) % sizes.heads, (work_id >> 1) // sizes.heads
+    queue = work_id & 1
+    section = tl.where(queue == PREFILL, queues.section, sizes.heads)
+    kv_head, index = (work_id >> 1) % section, (work_id >> 1) // section
+    if section < sizes.heads:
+        each = queues.prefill // sizes.heads
+        kv_head, index = kv_head + index // each * section, index % each
     part = tl.where(queue == PREFILL, index % C.PARTS, 0)
     index = tl.where(queue == PREFILL, index // C.PARTS, index)
     record = read(work.items + entry(queue, index))

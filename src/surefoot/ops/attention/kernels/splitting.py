@@ -1,4 +1,4 @@
-"""Chooses how long a split may be."""
+"""Chooses how long a split may be, and how many KV heads a section has."""
 
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ class QueueStats(NamedTuple):
     blocks: tl.tensor  # float32
     longest: tl.tensor  # in blocks
     granularity: tl.tensor  # a split is a multiple of this many blocks, a power of two
+    is_mixed: tl.tensor  # whether the other queue has tiles too
 
 
 @triton.jit
@@ -39,6 +40,15 @@ def choose_limit(
         times = _estimate(params, heads, capacity, stats, limits, C)
         limit = tl.max(tl.where(times == tl.min(times), limits, 1))
     return limit
+
+
+@triton.jit
+def choose_section(params: QueueParams, heads: tl.tensor, stats: QueueStats, limit: tl.tensor) -> tl.tensor:
+    """The fewest KV heads that give each worker twice as much to do as the longest item. Fewer end unevenly."""
+    section = heads
+    while (section % 2 == 0) & (stats.blocks * (section // 2) >= params.workers * (2.0 * limit)):
+        section //= 2
+    return section
 
 
 @triton.jit
@@ -82,5 +92,7 @@ def _estimate(
     in_waves = full_waves * wave_time + crowded + (wave_time - crowded) * tl.maximum(busy, params.saturation)
     alone = params.saturation * (limits + params.item_cost)
     merging = tl.where(limits < stats.longest, params.merge_cost * (1 + stats.longest / limits / 64), 0)
-    time = tl.maximum(tl.maximum(evenly, in_waves), alone) + params.jitter * limits + merging
+    lateness = params.jitter + tl.where(stats.is_mixed, params.stagger, 0.0)
+    time = tl.maximum(tl.maximum(evenly, in_waves), alone) + lateness * limits + merging
+    time += tl.sum(vectors, 1) * heads / params.workers * params.vector_cost
     return tl.where(tl.sum(vectors, 1) * heads <= capacity, time, INF)

@@ -9,7 +9,8 @@ for the whole group. A *tile* is some consecutive rows and the keys they can see
     splits                |    a    |    b    |   c   |
     items    2a  2b  2c  1  3  0                                longest first; each is done once per KV head
 
-Neighbours in that order mostly read the same keys at the same time, which keeps prefill inside the L2.
+Neighbours in that order mostly read the same keys at the same time, which keeps prefill inside the L2. With many KV
+heads, few neighbours would run at once. So the heads go through the list in *sections*, one after another.
 
 Unless it `is_pending`, the plan is complete before any later kernel starts, so it may be read before waiting for the
 previous kernel. It is read past the L1, where a kernel that is still running could have left an older plan.
@@ -30,8 +31,8 @@ DECODE, PREFILL = tl.constexpr(0), tl.constexpr(1)
 class Counts(NamedTuple):
     items: tl.tensor
     split_tiles: tl.tensor
-    split_rows: tl.tensor  # the most in any split tile
-    split_partials: tl.tensor  # likewise
+    vectors: tl.tensor  # of their partial results
+    section: tl.tensor  # KV heads that go through the items together
     tokens: tl.tensor  # of the whole batch; rows of q past this are padding
 
 

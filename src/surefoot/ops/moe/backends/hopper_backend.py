@@ -23,7 +23,7 @@ from surefoot.runtime.tensor_map import encode_tensor_map
 from surefoot.runtime.variant import Variant, ceil_div, parameters, tensor_map
 
 _KEPT_MAPS = 4096
-_IDLE_ROWS = 20  # a step takes as long as this many more rows would, on an H200
+_IDLE_ROWS = 40  # a step takes as long as this many more rows would, on an H100
 
 
 class HopperBackend(KernelBackend):

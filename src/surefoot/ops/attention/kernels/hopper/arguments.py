@@ -36,9 +36,9 @@ class HopperConstants(NamedTuple):
     FP8_STAGES: int  # likewise before they are upcast; 0 for a 16-bit cache
     Q_STAGES: int
     Q_IN_REGS: bool  # which frees its stage at once
+    Q_FIRST_IN_REGS: bool  # only its first piece. The products then read less of shared memory, which bounds them
     PINGPONG: bool  # consumers start their products in rotation
     INTRA_WG_OVERLAP: bool  # the exponentials run beside the PV product. If that is short, better beside the rounding
     CONSUMER_REGISTERS: int
     PRODUCER_REGISTERS: int
     UPCAST_REGISTERS: int
-    X: int

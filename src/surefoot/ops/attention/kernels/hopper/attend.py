@@ -36,7 +36,13 @@ from surefoot.ops.attention.kernels.hopper.loader import load_blocks
 from surefoot.ops.attention.kernels.hopper.scheduler import SCHEDULER_WARPS, schedule
 from surefoot.ops.attention.kernels.hopper.shared_state import new_shared_states
 from surefoot.ops.attention.kernels.hopper.upcast import upcast
-from surefoot.ops.attention.kernels.hopper.wide import WidePipelines, accumulate, new_weights_pipeline, score
+from surefoot.ops.attention.kernels.hopper.wide import (
+    WidePipelines,
+    accumulate,
+    new_part_pipelines,
+    new_weights_pipeline,
+    score,
+)
 from surefoot.ops.attention.kernels.paging import is_view
 from surefoot.ops.attention.kernels.scheduler import NO_WORK, first_work, open_queues
 from surefoot.runtime.kernels.own_code import prefetch_own_code
@@ -76,19 +82,23 @@ def attend(
     signals = new_barriers(TILES + 1, 1)
     items = new_item_pipeline(_roles(CONSUMERS, C.FP8_STAGES) - 1)
     queries = new_pipeline(queries, C.Q_STAGES, 32 * SCHEDULER_WARPS, TILES)
-    keys, values = _new_block_pipelines(dtype, C.STAGES, _ACCUMULATORS if C.WIDE else TILES, C)
     if C.WIDE:
-        inputs = WidePipelines(items, queries, keys, values, new_weights_pipeline(dtype, C))
+        inputs = WidePipelines(items, queries, new_part_pipelines(dtype, C), new_weights_pipeline(dtype, C))
+        blocks = inputs.parts, inputs.parts
     else:
-        inputs = Pipelines(items, queries, keys, values, signals)
-    stored = _new_block_pipelines(k.base.dtype.element_ty, C.FP8_STAGES, 1, C) if C.FP8_STAGES else (keys, values)
+        # fp8 becomes float16 in one instruction, and bfloat16 in four. K must have q's type, but P can take V's.
+        keys = _new_block_pipeline(dtype, C.STAGES, TILES, C.HEAD_DIM, C)
+        values = _new_block_pipeline(gl.float16 if C.FP8_STAGES else dtype, C.STAGES, TILES, C.HEAD_DIM_V, C)
+        inputs = Pipelines(items, queries, keys, values, signals)  # type: ignore[assignment]
+        blocks = (keys,), (values,)
+    stored = _new_stored_pipelines(k.base.dtype.element_ty, C) if C.FP8_STAGES else blocks
     fence_async_shared()
 
     if first_work(queues) == NO_WORK:
         if gl.program_id(0) == 0:  # a kernel must not end before the one it follows
             pdl_sync(C.PDL)
     else:
-        pipelines = (inputs, stored, signals.index(TILES))
+        pipelines = (inputs, blocks, stored, signals.index(TILES))
         scales = (k_scale, v_scale)
         arguments = (maps, q, k, v, scales, table, score_args, mask_args, out, lse, sizes, work, queues)
         gl.warp_specialize(
@@ -113,7 +123,7 @@ def _run_role(
     ROLE: gl.constexpr, CONSUMERS: gl.constexpr, pipelines: gl.tuple, arguments: gl.tuple, C: HopperConstants
 ) -> None:
     """The consumers come first, and the scheduler and the loaders last."""
-    inputs, stored, wanted = pipelines
+    inputs, blocks, stored, wanted = pipelines
     maps, q, k, v, scales, table, score_args, mask_args, out, lse, sizes, work, queues = arguments
     FROM_END: gl.constexpr = _roles(CONSUMERS, C.FP8_STAGES) - ROLE
     uses = gl.where(is_view(v, k), 1, 2) if C.WIDE else 1
@@ -126,7 +136,7 @@ def _run_role(
         else:
             accumulate(inputs, uses, scales[1], to, ROLE - 1, C)
     elif FROM_END == 4:
-        upcast(inputs.items, stored[0], stored[1], inputs.k, inputs.v, uses, C)
+        upcast(inputs.items, stored, blocks, uses, C)
     elif FROM_END == 3:
         schedule(inputs.items, inputs.queries, wanted, q, table, mask_args, sizes, work, queues, C)
     elif FROM_END == 2:
@@ -147,12 +157,15 @@ def _by_role(consumers: int, fp8_stages: int, consumer: int, upcaster: int, sche
 
 
 @gluon.jit
-def _new_block_pipelines(
-    dtype: gl.constexpr, STAGES: gl.constexpr, CONSUMERS: gl.constexpr, C: HopperConstants
-) -> tuple[Pipeline, Pipeline]:
-    """Of K and of V."""
-    keys = new_pipeline(new_heads(dtype, STAGES, C.BLOCK_N, C.HEAD_DIM), STAGES, 1, CONSUMERS)
-    if C.WIDE:
-        return keys, keys
-    else:
-        return keys, new_pipeline(new_heads(dtype, STAGES, C.BLOCK_N, C.HEAD_DIM_V), STAGES, 1, CONSUMERS)
+def _new_block_pipeline(
+    dtype: gl.constexpr, STAGES: gl.constexpr, CONSUMERS: gl.constexpr, DIM: gl.constexpr, C: HopperConstants
+) -> Pipeline:
+    return new_pipeline(new_heads(dtype, STAGES, C.BLOCK_N, DIM), STAGES, 1, CONSUMERS)
+
+
+@gluon.jit
+def _new_stored_pipelines(dtype: gl.constexpr, C: HopperConstants) -> gl.tuple:
+    """From the loaders of K and V to the upcaster. Each has one part."""
+    keys = _new_block_pipeline(dtype, C.FP8_STAGES, 1, C.HEAD_DIM, C)
+    values = keys if C.WIDE else _new_block_pipeline(dtype, C.FP8_STAGES, 1, C.HEAD_DIM_V, C)
+    return (keys,), (values,)

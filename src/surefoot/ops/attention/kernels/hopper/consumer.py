@@ -10,9 +10,8 @@ from surefoot.ops.attention.kernels.arguments import BlockTable, CacheTensor, Ma
 from surefoot.ops.attention.kernels.hopper.arguments import CONSUMER_ROWS, HopperConstants
 from surefoot.ops.attention.kernels.hopper.epilogue import EpilogueArgs, close_segment, epilogue
 from surefoot.ops.attention.kernels.hopper.heads import block_operands
-from surefoot.ops.attention.kernels.hopper.items import Span, span_of, take_item
+from surefoot.ops.attention.kernels.hopper.items import Span, peek_item, span_of
 from surefoot.ops.attention.kernels.hopper.products import (
-    finished,
     new_accumulators,
     start_pv,
     start_qk,
@@ -41,6 +40,7 @@ from surefoot.ops.attention.kernels.worklist import with_rows
 from surefoot.runtime.kernels.gluon_compat import barrier
 from surefoot.runtime.kernels.pdl import pdl_wait
 from surefoot.runtime.kernels.pipeline import Pipeline, consumer_release, consumer_wait
+from surefoot.runtime.kernels.wgmma import wait_for_products
 
 _WG_ROWS = gl.constexpr(CONSUMER_ROWS)
 
@@ -81,8 +81,9 @@ def consume(
             _attend(inputs, done, own, params_of(own, k_scale, mask_args, to, C), mask_args, v_scale, to, RANK, C)
         else:
             _skip_item(inputs, done, span, RANK, C)
+        consumer_release(inputs.items, done.items)
         done = Progress(done.items + 1, done.blocks + span.blocks)
-        item = take_item(inputs.items, done.items)
+        item = peek_item(inputs.items, done.items)
 
 
 @gluon.jit
@@ -91,7 +92,7 @@ def first_item(
 ) -> tuple[Progress, WorkItem]:
     """Returns when the kernel before this one has ended."""
     done = Progress(gl.to_tensor(0), gl.to_tensor(0))
-    item = take_item(items, done.items)
+    item = peek_item(items, done.items)
     if PREFETCHES and C.PREFETCH_N:
         prefetch_kv(k, v, table, item, gl.arange(0, C.PREFETCH_N, gl.BlockedLayout([1], [32], [4], [0])), C)
     pdl_wait(C.PDL)
@@ -122,7 +123,7 @@ def _attend(
     """The mainloop. The tensor cores compute one block's PV product while the next block's softmax runs.
 
     With batch invariance that goes on across segments: each is closed while the next one's first P waits.
-    No register is spare, so little is held through the loop: V's scale, for one, is loaded after it.
+    No register is spare, so little is held through the loop: the item and V's scale are loaded after it.
     """
     dtype: gl.constexpr = inputs.v.data[0].dtype
     span = span_of(item.tile, C)
@@ -168,7 +169,8 @@ def _attend(
         if not C.INVARIANT or continues:
             accs = [rescaled(acc, rescale) for acc in accs]
         else:
-            accs = close_segment(as_state(accs, earlier, params.factor), item, segments, to, C)
+            own = _own_rows(peek_item(inputs.items, done.items), RANK)
+            accs = close_segment(as_state(accs, earlier, params.factor), own, segments, to, C)
             segments, next_segment = segments + 1, segment_stop(key, mask_args)
         n += 1
 
@@ -176,8 +178,11 @@ def _attend(
         consumer_release(inputs.queries, done.items)
     zero_out_of_range_rows(inputs.v, n, stop, 0, stop, C)  # the rows before `start` are zeros by now
     wait_for_block(inputs.v, n, C)
-    accs = finished(start_pv(unpacked(packed, dtype), block_operands(inputs.v, n, C.HEAD_DIM_V), accs, continues))
+    accs = wait_for_products(
+        start_pv(unpacked(packed, dtype), block_operands(inputs.v, n, C.HEAD_DIM_V), accs, continues)
+    )
     consumer_release(inputs.v, n)
+    item = _own_rows(peek_item(inputs.items, done.items), RANK)
     epilogue(as_state(accs, stats, params.factor), 0, scale_of(v_scale), item, segments, to, C)
 
 

@@ -48,11 +48,6 @@ def _stored_width(dim: int, piece: int, dtype: gl.dtype) -> int:
     return int(max(piece_width(dim, piece), box_width(piece_width(dim, 0), dtype)))
 
 
-@gluon.constexpr_function
-def stored_bytes(dim: int, dtype: gl.dtype) -> int:
-    return int((piece_start(dim, piece_count(dim) - 1) + _stored_width(dim, -1, dtype)) * dtype.primitive_bitwidth // 8)
-
-
 @gluon.jit
 def new_heads(dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, DIM: gl.constexpr) -> gl.tuple:
     pieces: gl.tuple = ()
@@ -63,15 +58,24 @@ def new_heads(dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, DIM:
 
 @gluon.jit
 def gather_rows(
-    heads: gl.tuple, index: gl.tensor, row: gl.tensor, starts: gl.tensor, valid: gl.tensor, DIM: gl.constexpr
+    pieces: gl.tuple,
+    FIRST: gl.constexpr,
+    index: gl.tensor,
+    row: gl.tensor,
+    starts: gl.tensor,
+    valid: gl.tensor,
+    DIM: gl.constexpr,
 ) -> None:
-    """Starts a `cp.async` of a head from each address, into this row of boxes. Those that are not valid are zeros."""
-    WIDTH: gl.constexpr = box_width(heads[0].shape[2], heads[0].dtype)
+    """Starts a `cp.async` from each address into this row of boxes, of a head's pieces from the FIRST on.
+
+    Rows that are not valid are zeros.
+    """
+    WIDTH: gl.constexpr = box_width(pieces[0].shape[2], pieces[0].dtype)
     dims = gl.arange(0, WIDTH, gl.SliceLayout(0, starts.type.layout.parent))[None, :]
-    for piece in gl.static_range(piece_count(DIM)):
-        for column in gl.static_range(heads[piece].shape[2] // WIDTH):
-            columns = piece_start(DIM, piece) + column * WIDTH + dims
-            target = box(heads[piece], index, row, column, starts.shape[0], 2)
+    for piece in gl.static_range(len(pieces)):
+        for column in gl.static_range(pieces[piece].shape[2] // WIDTH):
+            columns = piece_start(DIM, FIRST + piece) + column * WIDTH + dims
+            target = box(pieces[piece], index, row, column, starts.shape[0], 2)
             async_load(target, starts[:, None] + columns, valid[:, None] & (columns < DIM))
 
 

@@ -20,7 +20,7 @@ from surefoot.runtime.kernels.pipeline import (
 )
 
 BOX = gl.constexpr(BOX_SLOTS)
-_STAGES = gl.constexpr(2)
+_STAGES = gl.constexpr(4)
 _FIELDS = gl.constexpr(11)
 
 

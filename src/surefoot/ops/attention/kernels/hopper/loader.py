@@ -6,9 +6,9 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_a
 
 from surefoot.ops.attention.kernels.arguments import MAX_SEQ_LEN, BlockTable, CacheTensor
 from surefoot.ops.attention.kernels.hopper.arguments import CONSUMER_ROWS, HopperConstants
-from surefoot.ops.attention.kernels.hopper.heads import gather_rows, piece_count, piece_start, stored_bytes
+from surefoot.ops.attention.kernels.hopper.heads import gather_rows, piece_count, piece_start
 from surefoot.ops.attention.kernels.hopper.items import BOX, Span, span_of, take_item
-from surefoot.ops.attention.kernels.paging import addresses, column_of, locate, slot_in_page
+from surefoot.ops.attention.kernels.paging import column_of, locate, slot_in_page
 from surefoot.ops.attention.kernels.scheduler import WorkItem
 from surefoot.runtime.kernels.gluon_compat import barrier, tma_load
 from surefoot.runtime.kernels.pdl import pdl_wait
@@ -24,7 +24,7 @@ _WG_ROWS = gl.constexpr(CONSUMER_ROWS)
 @gluon.jit
 def load_blocks(
     items: Pipeline,
-    blocks: Pipeline,
+    parts: gl.tuple,
     uses: gl.tensor,
     wanted: gl.shared_memory_descriptor,
     descriptor: tma.tensor_descriptor,
@@ -33,7 +33,7 @@ def load_blocks(
     IS_K: gl.constexpr,
     C: HopperConstants,
 ) -> None:
-    """``uses`` of the pipeline go to each block. That is 1, or for a wide head 2, unless K's block is V's too."""
+    """Only in `wide` are ``parts`` more than one pipeline, and a block's ``uses`` of them more than one."""
     DIM: gl.constexpr = C.HEAD_DIM if IS_K else C.HEAD_DIM_V
     SECOND: gl.constexpr = C.WIDE and not IS_K
     taken, n = gl.to_tensor(0), gl.to_tensor(1 if SECOND else 0)
@@ -45,9 +45,9 @@ def load_blocks(
                 mbarrier.arrive(wanted, pred=block == gl.maximum(span.blocks - _NOTICE, 0))
             first = span.origin + block * C.BLOCK_N
             if C.GATHERS or (C.INVARIANT and (table.page_size != _ONE_PAGE) & (span.origin % BOX != 0)):
-                _gather_block(blocks, n, cache, table, item, span, first, DIM, C)
+                _gather_block(parts, n, cache, table, item, span, first, DIM, C)
             else:
-                _copy_block(blocks, n, descriptor, table, item, span, first, DIM, C)
+                _copy_block(parts, n, descriptor, table, item, span, first, DIM, C)
             n += uses
         taken += 1
         item = take_item(items, taken)
@@ -57,7 +57,7 @@ def load_blocks(
 
 @gluon.jit
 def _copy_block(
-    blocks: Pipeline,
+    parts: gl.tuple,
     n: gl.tensor,
     descriptor: tma.tensor_descriptor,
     table: BlockTable,
@@ -68,30 +68,38 @@ def _copy_block(
     C: HopperConstants,
 ) -> None:
     """TMA reads zeros outside the cache. That makes a junk page id harmless, and fills the boxes outside the item."""
-    dtype: gl.constexpr = blocks.data[0].dtype
-    WIDTH: gl.constexpr = box_width(blocks.data[0].shape[2], dtype)
-    # An fp8 cache's blocks pass so quickly in decode that the loader sets the pace. Then it looks up a whole warp's
-    # worth of pages, from which one REDUX picks, and unrolls its loop.
-    SETS_THE_PACE: gl.constexpr = C.FP8_STAGES > 0 and C.BLOCK_M == _WG_ROWS
+    WIDTH: gl.constexpr = box_width(parts[0].data[0].shape[2], parts[0].data[0].dtype)
+    # An fp8 cache's blocks pass so quickly in decode that the loader sets the pace, and a wide head's wait for it. Then
+    # it looks up a whole warp's worth of pages, from which one REDUX picks, and unrolls its loop.
+    SETS_THE_PACE: gl.constexpr = C.WIDE or (C.FP8_STAGES > 0 and C.BLOCK_M == _WG_ROWS)
     boxes = gl.arange(0, 32 if SETS_THE_PACE else C.BLOCK_N // BOX, gl.BlockedLayout([1], [32], [1], [0]))
-    pages, slot = _pages_of(table, item.tile.request, first_slot + boxes * BOX, span), slot_in_page(table, first_slot)
+    pages = _pages_of(table, item.tile.request, first_slot + boxes * BOX, span)
     pdl_wait(C.PDL)
 
-    full = producer_acquire(blocks, n)
-    mbarrier.expect(full, C.BLOCK_N * stored_bytes(DIM, dtype))
-    # Unrolled, this loop crowds those of two consumers out of the instruction cache. Adding n >> 31, or 0, prevents it.
-    for index in range(C.BLOCK_N // BOX + (0 if SETS_THE_PACE else n >> 31)):
-        page = gl.sum(gl.where(boxes == index, pages, 0), 0)
-        for piece in gl.static_range(piece_count(DIM)):
-            for column in gl.static_range(blocks.data[piece].shape[2] // WIDTH):
-                target = box(blocks.data[piece], stage_of(blocks, n), index, column, BOX, 4)
-                tma_load(descriptor, [page, item.kv_head, slot, piece_start(DIM, piece) + column * WIDTH], full, target)
-        slot = gl.where(slot + BOX == table.page_size, 0, slot + BOX)
+    for part in gl.static_range(len(parts)):
+        pieces, slot = parts[part].data[: piece_count(DIM) - part], slot_in_page(table, first_slot)
+        full = producer_acquire(parts[part], n)
+        _expect(full, pieces)
+        # Unrolled, this loop crowds two consumers' out of the instruction cache. Adding n >> 31, or 0, prevents it.
+        for index in range(C.BLOCK_N // BOX + (0 if SETS_THE_PACE else n >> 31)):
+            page = gl.sum(gl.where(boxes == index, pages, 0), 0)
+            for piece in gl.static_range(len(pieces)):
+                for column in gl.static_range(pieces[piece].shape[2] // WIDTH):
+                    target = box(pieces[piece], stage_of(parts[part], n), index, column, BOX, 4)
+                    place = [page, item.kv_head, slot, piece_start(DIM, part + piece) + column * WIDTH]
+                    tma_load(descriptor, place, full, target)
+            slot = gl.where(slot + BOX == table.page_size, 0, slot + BOX)
+
+
+@gluon.jit
+def _expect(full: gl.shared_memory_descriptor, pieces: gl.tuple) -> None:
+    COLUMNS: gl.constexpr = (len(pieces) - 1) * pieces[0].shape[2] + pieces[len(pieces) - 1].shape[2]
+    mbarrier.expect(full, pieces[0].shape[1] * COLUMNS * pieces[0].dtype.primitive_bitwidth // 8)
 
 
 @gluon.jit
 def _gather_block(
-    blocks: Pipeline,
+    parts: gl.tuple,
     n: gl.tensor,
     cache: CacheTensor,
     table: BlockTable,
@@ -105,35 +113,33 @@ def _gather_block(
     inside a box. A lane finds one key of each 32, and then neighbouring lanes copy a key's line together.
     """
     LANES: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [1, 1], [1, 0])
-    ELEMENTS: gl.constexpr = 128 // blocks.data[0].dtype.primitive_bitwidth
-    ACROSS: gl.constexpr = box_width(blocks.data[0].shape[2], blocks.data[0].dtype) // ELEMENTS
+    ELEMENTS: gl.constexpr = 128 // parts[0].data[0].dtype.primitive_bitwidth
+    ACROSS: gl.constexpr = box_width(parts[0].data[0].shape[2], parts[0].data[0].dtype) // ELEMENTS
     BY_KEY: gl.constexpr = gl.SliceLayout(1, gl.BlockedLayout([1, ELEMENTS], [32 // ACROSS, ACROSS], [1, 1], [1, 0]))
-    groups, lanes = (
-        gl.arange(0, C.BLOCK_N // 32, gl.SliceLayout(1, LANES))[:, None],
-        gl.arange(0, 32, gl.SliceLayout(0, LANES)),
-    )
-    slots = first_slot + 32 * groups + lanes[None, :]
+    groups = gl.arange(0, C.BLOCK_N // 32, gl.SliceLayout(1, LANES))[:, None]
+    slots = first_slot + 32 * groups + gl.arange(0, 32, gl.SliceLayout(0, LANES))[None, :]
+    # A key of the item's stands in for each that is not. Its weight is 0, and that is cheaper than a mask.
+    slots, has_keys = gl.maximum(gl.minimum(slots, span.stop - 1), span.start), span.start < span.stop
     entries = table.base + item.tile.request * table.stride + column_of(table, slots)
-    pages = gl.load(entries, mask=(slots >= span.start) & (slots < span.stop), other=0, cache_modifier=".cg")
+    pages = gl.load(entries, mask=has_keys, other=0, cache_modifier=".cg")
+    pages, slots = locate(table, item.tile, slots - item.tile.kv_start, pages)
+    offsets = slots * cache.slot_stride + pages * cache.page_stride
     pdl_wait(C.PDL)
 
-    full = producer_acquire(blocks, n)
-    for group in range(C.BLOCK_N // 32 + (n >> 31)):
-        first = first_slot + 32 * group
-        places = locate(
-            table, item.tile, first - item.tile.kv_start + lanes, gl.sum(gl.where(groups == group, pages, 0), 0)
-        )
-        starts = addresses(cache, places[0], places[1], item.kv_head)
-        own = first + gl.arange(0, 32, BY_KEY)
-        valid = (own >= span.start) & (own < span.stop)
-        gather_rows(blocks.data, stage_of(blocks, n), group, gl.convert_layout(starts, BY_KEY), valid, DIM)
-    if C.GATHERS:
-        async_copy.mbarrier_arrive(full)
-    else:
-        _wait_for_copies()
-        fence_async_shared()
-    barrier()
-    mbarrier.arrive(full)
+    valid = gl.full([32], True, gl.int1, BY_KEY) & has_keys
+    for part in gl.static_range(len(parts)):
+        full, pieces = producer_acquire(parts[part], n), parts[part].data[: piece_count(DIM) - part]
+        for group in range(C.BLOCK_N // 32 + (0 if C.GATHERS else n >> 31)):
+            own = gl.convert_layout(gl.sum(gl.where(groups == group, offsets, 0), 0), BY_KEY)
+            starts = cache.base + item.kv_head * cache.head_stride + gl.multiple_of(own, ELEMENTS)
+            gather_rows(pieces, part, stage_of(parts[part], n), group, starts, valid, DIM)
+        if C.GATHERS:
+            async_copy.mbarrier_arrive(full)
+        else:
+            _wait_for_copies()
+            fence_async_shared()
+        barrier()
+        mbarrier.arrive(full)
 
 
 @gluon.jit

@@ -2,7 +2,7 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
 
 from surefoot.ops.attention.kernels.hopper.arguments import CONSUMER_ROWS, HopperConstants
 from surefoot.ops.attention.kernels.hopper.heads import block_operands, operands, piece_count, piece_width
@@ -19,12 +19,15 @@ _WG_ROWS = gl.constexpr(CONSUMER_ROWS)
 def take_queries(pipeline: Pipeline, n: gl.tensor, RANK: gl.constexpr, C: HopperConstants) -> gl.tuple:
     consumer_wait(pipeline, n)
     queries = operands(pipeline.data, stage_of(pipeline, n) * (C.BLOCK_M // _WG_ROWS) + RANK, C.HEAD_DIM)
+    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, accumulator_layout(C.BLOCK_N), 2)
     if C.Q_IN_REGS:
-        queries = [piece.load(gl.DotOperandLayout(0, accumulator_layout(C.BLOCK_N), 2)) for piece in queries]
+        queries = [piece.load(LAYOUT) for piece in queries]
         barrier()
         consumer_release(pipeline, n)
     else:
         fence_async_shared()
+        if C.Q_FIRST_IN_REGS:
+            queries = (queries[0].load(LAYOUT),) + queries[1:]  # noqa: RUF005
     return queries
 
 
@@ -32,7 +35,7 @@ def take_queries(pipeline: Pipeline, n: gl.tensor, RANK: gl.constexpr, C: Hopper
 def wait_for_block(blocks: Pipeline, n: gl.tensor, C: HopperConstants) -> None:
     """Only what TMA wrote is visible to the tensor cores without a fence."""
     consumer_wait(blocks, n)
-    if C.GATHERS and not C.FP8_STAGES and not C.X:
+    if C.GATHERS and not C.FP8_STAGES:
         fence_async_shared()
 
 
@@ -64,12 +67,6 @@ def start_pv(p: gl.tensor, values: gl.tuple, accs: gl.tuple, continues: gl.tenso
         started = warpgroup_mma(operand, values[piece], accs[0], use_acc=continues, is_async=True)
         accs = accs[1:] + (started,)  # noqa: RUF005
     return accs
-
-
-@gluon.jit
-def finished(started: gl.tuple) -> gl.tuple:
-    results = warpgroup_mma_wait(0, deps=started)
-    return results if len(started) > 1 else (results,)
 
 
 @gluon.jit

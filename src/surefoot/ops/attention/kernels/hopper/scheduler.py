@@ -33,7 +33,7 @@ def schedule(
     """It claims an item only when ``wanted`` says that the last is nearly loaded: claiming early would unbalance."""
     work_id, n = first_work(queues), gl.to_tensor(0)
     while work_id != NO_WORK:
-        item = load_item(work, work_id, table, mask_args, sizes, C)
+        item = load_item(work, queues, work_id, table, mask_args, sizes, C)
         send_item(items, n, item)
         pdl_sync(C.PDL)
         _fetch_queries(queries, n, q, item, sizes, C)
@@ -57,5 +57,5 @@ def _fetch_queries(
         rows = unpack(row, item.tile, item.kv_head, sizes)
         starts = q.base + rows.token * q.token_stride + rows.head * q.head_stride
         consumer = stage_of(queries, n) * (C.BLOCK_M // _WG_ROWS) + first // _WG_ROWS
-        gather_rows(queries.data, consumer, first % _WG_ROWS // BOX, starts, rows.valid, C.HEAD_DIM)
+        gather_rows(queries.data, 0, consumer, first % _WG_ROWS // BOX, starts, rows.valid, C.HEAD_DIM)
     async_copy.mbarrier_arrive(full, increment_count=False)

@@ -15,37 +15,32 @@ _AT_ONCE = gl.constexpr(8192)  # elements: 64 for each thread
 
 
 @gluon.jit
-def upcast(
-    items: Pipeline,
-    stored_k: Pipeline,
-    stored_v: Pipeline,
-    keys: Pipeline,
-    values: Pipeline,
-    uses: gl.tensor,
-    C: HopperConstants,
-) -> None:
+def upcast(items: Pipeline, stored: gl.tuple, upcasted: gl.tuple, uses: gl.tensor, C: HopperConstants) -> None:
+    """The tuples have the parts of K's pipeline, and of V's."""
     taken, n = gl.to_tensor(0), gl.to_tensor(0)
     item = take_item(items, taken)
     while item.partials > 0:
         for _ in range(span_of(item.tile, C).blocks * uses):
-            _upcast_block(stored_k, keys, n)
+            _upcast_block(stored[0][0], upcasted[0], n)
             if not C.WIDE:
-                _upcast_block(stored_v, values, n)
+                _upcast_block(stored[1][0], upcasted[1], n)
             n += 1
         taken += 1
         item = take_item(items, taken)
 
 
 @gluon.jit
-def _upcast_block(stored: Pipeline, upcasted: Pipeline, n: gl.tensor) -> None:
+def _upcast_block(stored: Pipeline, parts: gl.tuple, n: gl.tensor) -> None:
     consumer_wait(stored, n)
-    full = producer_acquire(upcasted, n)
-    for piece in gl.static_range(len(upcasted.data)):
-        target = upcasted.data[piece].index(stage_of(upcasted, n))
-        _upcast_piece(first_columns(stored.data[piece].index(stage_of(stored, n)), target.shape[1]), target)
+    for part in gl.static_range(len(parts)):
+        producer_acquire(parts[part], n)
+        for piece in gl.static_range(len(parts[part].data)):
+            target = parts[part].data[piece].index(stage_of(parts[part], n))
+            _upcast_piece(first_columns(stored.data[part + piece].index(stage_of(stored, n)), target.shape[1]), target)
     fence_async_shared()
     barrier()
-    mbarrier.arrive(full)
+    for part in gl.static_range(len(parts)):
+        mbarrier.arrive(parts[part].full.index(stage_of(parts[part], n)))
     consumer_release(stored, n)
 
 

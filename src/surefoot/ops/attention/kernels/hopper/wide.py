@@ -1,31 +1,30 @@
 """Consumers for a V of 512 columns, whose sums are too many for one warpgroup. Three share an item's 64 rows:
 
-    scorer ---- P, rescale ----+---> accumulator 0    V's first 256 columns
-    QK and the softmax         '---> accumulator 1    the others
+    scorer ---- P, rescale ----+---> accumulator 0    V's pieces 0 and 2
+    QK and the softmax         '---> accumulator 1    1 and 3
 
 No product is computed twice, and one block's softmax runs beside another's products.
 
-Shared memory has room for few blocks, so K and V pass through one pipeline. They take its uses in turn, unless V is a
-view of K. Then a block has one use, and is read once.
+Shared memory has room for only two blocks of MLA's latent. So each *part* of a block, a piece of V with any of K's
+after it, has a pipeline of its own: it is refilled as soon as it is free, and multiplied as soon as it is there.
+K and V take a pipeline's uses in turn, unless V is a view of K. Then a block has one use, and is read once.
 """
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
 from surefoot.ops.attention.kernels.arguments import BlockTable, CacheTensor, MaskArgs, Scale
 from surefoot.ops.attention.kernels.hopper.arguments import ACCUMULATORS, CONSUMER_ROWS, HopperConstants
 from surefoot.ops.attention.kernels.hopper.consumer import Progress, first_item, params_of
 from surefoot.ops.attention.kernels.hopper.epilogue import EpilogueArgs, epilogue
-from surefoot.ops.attention.kernels.hopper.heads import piece_count, piece_start
-from surefoot.ops.attention.kernels.hopper.items import peek_item, span_of, take_item
+from surefoot.ops.attention.kernels.hopper.heads import new_heads, operands
+from surefoot.ops.attention.kernels.hopper.items import Span, peek_item, span_of, take_item
 from surefoot.ops.attention.kernels.hopper.products import (
-    finished,
     new_accumulator,
     start_pv,
-    start_qk,
     take_queries,
     wait_for_block,
     zero_out_of_range_rows,
@@ -59,9 +58,14 @@ _WG_ROWS, _ACCUMULATORS = gl.constexpr(CONSUMER_ROWS), gl.constexpr(ACCUMULATORS
 class WidePipelines(NamedTuple):
     items: Pipeline
     queries: Pipeline
-    k: Pipeline
-    v: Pipeline  # the same stages
+    parts: gl.tuple
     weights: Pipeline  # a use for each block, with P and the rows' rescale; then one with their sums and maxima
+
+
+@gluon.jit
+def new_part_pipelines(dtype: gl.constexpr, C: HopperConstants) -> gl.tuple:
+    pieces = new_heads(dtype, C.STAGES, C.BLOCK_N, C.HEAD_DIM)
+    return [new_pipeline(part, C.STAGES, 1, 1) for part in (pieces[0:1], pieces[1:2], pieces[2:3], pieces[3:])]
 
 
 @gluon.jit
@@ -88,13 +92,12 @@ def score(
     scale = scale_of(k_scale)
     matrices, by_row = inputs.weights.data
     while item.partials > 0:
+        consumer_release(inputs.items, done.items)
         span, params = span_of(item.tile, C), params_of(item, scale, mask_args, to, C)
         queries, stats = take_queries(inputs.queries, done.items, 0, C), empty_stats(new_accumulator(C.BLOCK_N))
         for block in range(span.blocks):
             n = done.blocks + block
-            wait_for_block(inputs.k, n * uses, C)
-            qk = finished((start_qk(queries, inputs.k, n * uses, C),))[0]
-            mbarrier.arrive(inputs.k.empty.index(stage_of(inputs.k, n * uses)), count=_ACCUMULATORS, pred=uses > 1)
+            qk = _products_with_keys(queries, inputs.parts, n * uses, uses > 1, C)
             mbarrier.arrive(inputs.queries.empty.index(0), pred=block == span.blocks - 1)
 
             raw = masked_scores(qk, params, span.origin - item.tile.kv_start + block * C.BLOCK_N, C)
@@ -104,43 +107,71 @@ def score(
         done = Progress(done.items + 1, done.blocks + span.blocks)
         sent = done.blocks + done.items - 1
         _send(inputs.weights, sent, (by_row.index(0), by_row.index(1)), totals(stats, params.factor))
-        item = take_item(inputs.items, done.items)
+        item = peek_item(inputs.items, done.items)
+
+
+@gluon.jit
+def _products_with_keys(
+    queries: gl.tuple, parts: gl.tuple, n: gl.tensor, releases: gl.tensor, C: HopperConstants
+) -> gl.tensor:
+    qk, pieces = new_accumulator(C.BLOCK_N), parts[0].data + parts[1].data + parts[2].data + parts[3].data
+    keys = operands(pieces, stage_of(parts[0], n), C.HEAD_DIM)
+    for piece in gl.static_range(len(keys)):
+        if piece < len(parts):
+            wait_for_block(parts[piece], n, C)
+        qk = warpgroup_mma(queries[piece], keys[piece].permute((1, 0)), qk, use_acc=piece > 0, is_async=True)
+    qk = warpgroup_mma_wait(0, deps=[qk])
+    if releases:
+        for part in gl.static_range(len(parts)):
+            consumer_release(parts[part], n)
+    return qk
 
 
 @gluon.jit
 def accumulate(
     inputs: WidePipelines, uses: gl.tensor, v_scale: Scale, to: EpilogueArgs, RANK: gl.constexpr, C: HopperConstants
 ) -> None:
-    PIECES: gl.constexpr = piece_count(C.HEAD_DIM_V) // _ACCUMULATORS
-    values = Pipeline(inputs.v.data[RANK * PIECES : (RANK + 1) * PIECES], inputs.v.full, inputs.v.empty)
-    LAYOUT: gl.constexpr = accumulator_layout(values.data[0].shape[2])
-    OPERAND: gl.constexpr = gl.DotOperandLayout(0, LAYOUT, 2)
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, LAYOUT)
+    parts = inputs.parts[RANK], inputs.parts[RANK + _ACCUMULATORS]
+    COLUMNS: gl.constexpr = parts[0].data[0].shape[2]
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, accumulator_layout(COLUMNS), 2)
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, accumulator_layout(COLUMNS))
     matrices, by_row = inputs.weights.data
     done = Progress(gl.to_tensor(0), gl.to_tensor(0))
     item = peek_item(inputs.items, done.items)  # and taken for the epilogue: the loop has no registers for it
     pdl_wait(C.PDL)
     while item.partials > 0:
-        span, accs = span_of(item.tile, C), [new_accumulator(piece.shape[2]) for piece in values.data]
-        start, stop = span.start - span.origin, span.stop - span.origin
+        span, accs = span_of(item.tile, C), (new_accumulator(COLUMNS), new_accumulator(COLUMNS))
         for block in range(span.blocks):
             n = done.blocks + block
             p, rescale = _receive(inputs.weights, n + done.items, matrices.index(0), OPERAND, by_row.index(0), BY_ROW)
-            accs, use = [rescaled(acc, rescale) for acc in accs], (n + 1) * uses - 1
-            if block == 0:
-                zero_out_of_range_rows(values, use, start, start, stop, C)
-            if block == span.blocks - 1:
-                zero_out_of_range_rows(values, use, stop, 0, stop, C)
-            wait_for_block(values, use, C)
-            accs = finished(start_pv(p, [piece.index(stage_of(values, use)) for piece in values.data], accs, True))
-            consumer_release(values, use)
+            accs = _add_values([rescaled(acc, rescale) for acc in accs], p, parts, (n + 1) * uses - 1, span, block, C)
         item = take_item(inputs.items, done.items)
         done = Progress(done.items + 1, done.blocks + span.blocks)
         sent = done.blocks + done.items - 1
         row_sum, row_max = _receive(inputs.weights, sent, by_row.index(0), BY_ROW, by_row.index(1), BY_ROW)
-        state = SoftmaxState(accs, row_sum, row_max)
-        epilogue(state, piece_start(C.HEAD_DIM_V, RANK * PIECES), scale_of(v_scale), item, 0, to, C)
+        for own in gl.static_range(len(accs)):
+            state = SoftmaxState((accs[own],), row_sum, row_max)
+            epilogue(state, (RANK + own * _ACCUMULATORS) * COLUMNS, scale_of(v_scale), item, 0, to, C)
         item = peek_item(inputs.items, done.items)
+
+
+@gluon.jit
+def _add_values(
+    accs: gl.tuple, p: gl.tensor, parts: gl.tuple, n: gl.tensor, span: Span, block: gl.tensor, C: HopperConstants
+) -> gl.tuple:
+    start, stop = span.start - span.origin, span.stop - span.origin
+    for own in gl.static_range(len(parts)):
+        wait_for_block(parts[own], n, C)
+        if block == 0:
+            zero_out_of_range_rows(parts[own], n, start, start, stop, C)
+        if block == span.blocks - 1:
+            zero_out_of_range_rows(parts[own], n, stop, 0, stop, C)
+    first, second = start_pv(p, [part.data[0].index(stage_of(part, n)) for part in parts], accs, True)
+    first = warpgroup_mma_wait(1, deps=[first])
+    consumer_release(parts[0], n)
+    second = warpgroup_mma_wait(0, deps=[second])
+    consumer_release(parts[1], n)
+    return first, second
 
 
 @gluon.jit

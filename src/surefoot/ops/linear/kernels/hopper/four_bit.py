@@ -5,7 +5,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from surefoot.ops.linear.kernels.decoders import (
     BOTH,
@@ -22,6 +22,7 @@ from surefoot.ops.linear.kernels.hopper.arguments import MMA_ROWS, HopperConstan
 from surefoot.ops.linear.kernels.hopper.stages import Stages, release_stage, scale_words, step_index
 from surefoot.ops.linear.kernels.hopper.waves import WAVE, in_pieces
 from surefoot.runtime.kernels.amendments import emit
+from surefoot.runtime.kernels.wgmma import wait_for_products
 
 #: A thread's words are its pairs of the first operand.
 _WORDS = gl.constexpr(gl.DotOperandLayout(0, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 8, 8]), 1))
@@ -132,11 +133,7 @@ def _warp_mma(weights: gl.tensor, inputs: gl.shared_memory_descriptor, acc: gl.t
 
 @gluon.jit
 def _wait(LEFT: gl.constexpr, sums: gl.tuple, C: HopperConstants) -> gl.tuple:
-    if C.WARP_MMA:
-        return sums
-    else:
-        ready = warpgroup_mma_wait(LEFT, deps=sums)
-        return ready if len(sums) > 1 else (ready,)
+    return sums if C.WARP_MMA else wait_for_products(sums, LEFT)
 
 
 @gluon.jit

@@ -14,6 +14,7 @@ from surefoot.ops.linear.kernels.hopper.four_bit import add_decoded_products
 from surefoot.ops.linear.kernels.hopper.stages import Stages, release_stage, step_index, step_scales, wait_for_stage
 from surefoot.ops.linear.kernels.hopper.waves import WAVE, first_of_wave, mma_layout
 from surefoot.runtime.kernels.fp8 import widen
+from surefoot.runtime.kernels.wgmma import wait_for_products
 
 _BRANCH_NEVER_TAKEN = gl.constexpr("""{
     .reg .pred p;
@@ -44,9 +45,9 @@ def _add_products(accs: gl.tuple, chunks: gl.tuple, n: gl.tensor, RANK: gl.const
     for turn in gl.static_range(C.STEPS * len(accs)):
         a, b = _operands(chunks[turn % len(chunks)], n, turn // len(accs), turn, RANK, C)
         accs = accs[1:] + (warpgroup_mma(a, b, accs[0], is_async=True),)  # noqa: RUF005
-    added = warpgroup_mma_wait(0, deps=accs)
+    accs = wait_for_products(accs)
     release_stage(chunks[0], n, C)
-    return added if len(accs) > 1 else (added,)
+    return accs
 
 
 @gluon.jit
