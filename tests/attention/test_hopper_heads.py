@@ -16,7 +16,8 @@ E4M3 = torch.float8_e4m3fn
 #: K's head size, V's, and whether V is a view of K.
 HEADS = [
     *((dim, dim, False) for dim in (64, 72, 80, 96, 112, 128, 136, 160, 192, 240, 256, 464, 512)),
-    *((128, 96, True), (192, 128, False), (512, 512, True), (528, 480, True), (576, 512, False), (576, 512, True)),
+    *((dim, v_dim, False) for dim, v_dim in ((128, 96), (192, 128), (576, 512))),
+    *((dim, v_dim, True) for dim, v_dim in ((128, 96), (512, 512), (528, 480), (576, 512))),
 ]
 #: More items than workers, so that each worker's pipelines wrap round, with splits and with empty requests.
 DECODES = [(1, 5000), (2, 65), (1, 0), *((1, 1 + 37 * index % 300) for index in range(150))]

@@ -44,7 +44,7 @@ def plan(requests, sms=132, vectors=None, spec=SPEC):
     for queue, params in enumerate(both):
         items, split_tiles, vectors, section = words[work.counts // 4 + 5 * queue :][:4].tolist()
         listed = [(tile, index - tile.item) for index, tile in enumerate(entries(work.items, queue, items))]
-        ends = words[work.split_ends // 4 + queue :][: 2 * split_tiles : 2].tolist()
+        ends = words[work.items // 4 + 2 * items + queue :][: 2 * split_tiles : 2].tolist()
         assert vectors == max(ends, default=0)
         yield Queue(listed, entries(work.split_tiles, queue, split_tiles), params, ends, section)
 
@@ -103,7 +103,7 @@ def test_no_worker_is_left_as_the_tail(requests):
 
 @pytest.mark.parametrize(
     ("heads", "requests", "section"),
-    [(128, [(4096, 4096)], 32), (24, [(16_384, 16_384)], 6), (128, [(256, 256)], 128), (128, [(1, 900)] * 200, 128)],
+    [(128, [(4096, 4096)], 16), (24, [(16_384, 16_384)], 6), (128, [(256, 256)], 128), (128, [(1, 900)] * 200, 128)],
 )
 def test_many_kv_heads_go_through_a_long_prefill_in_sections(heads, requests, section):
     (queue,) = (queue for queue in plan(requests, spec=replace(SPEC, q_heads=heads, kv_heads=heads)) if queue.items)

@@ -13,7 +13,9 @@ MLA, ENCODER = {"head_size": 576, "use_mla": True}, {"attn_type": "encoder_only"
 @pytest.mark.parametrize(
     ("flag", "gpu", "layer", "reason"),
     [
-        ("SUREFOOT", "h100", MLA, "for MLA, vLLM's kernel"),
+        ("SUREFOOT", "h100", MLA, None),
+        ("SUREFOOT", "h100", MLA | {"kv_cache_dtype": "fp8"}, "for MLA, vLLM's kernel is faster over an fp8 latent"),
+        ("SUREFOOT", "b200", MLA, "for MLA, vLLM's kernel is made for this GPU"),
         ("SUREFOOT", "a100", MLA, None),
         ("CUSTOM", "h100", MLA, None),
         ("CUSTOM", "h100", MLA | {"use_sparse": True}, "sparse MLA"),
@@ -39,7 +41,8 @@ def test_a_layer(monkeypatch, flag, gpu, layer, reason):
     for module in (backend, mla):
         monkeypatch.setattr(module, "get_current_vllm_config", lambda: config)
     monkeypatch.setattr(backend, "gpu_of", lambda device: GPUS[gpu])
-    asked = AttentionSelectorConfig(dtype=torch.bfloat16, kv_cache_dtype="auto", block_size=None, **layer)._asdict()
+    layer = {"dtype": torch.bfloat16, "kv_cache_dtype": "auto", "block_size": None} | layer
+    asked = AttentionSelectorConfig(**layer)._asdict()
     chosen = mla.MlaBackend if asked["use_mla"] else backend.WholeBackend
     found = chosen.validate_configuration(
         device_capability=DeviceCapability(*divmod(GPUS[gpu].capability, 10)), **asked

@@ -5,7 +5,6 @@ import random
 import re
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.support import HAS_HOPPER
 from tests.vllm import engine, test_takeover
 from tests.vllm.test_experts import with_experts
 from tests.vllm.test_generation import KERNELS, largest_error, miniature
@@ -41,13 +40,12 @@ def test_deepseek_v3_on_the_kernels(tmp_path):
 
 
 def test_deepseek_v2_with_the_whole_decoder(tmp_path):
-    """Like DeepSeek V2-Lite, it does not compress q. On Hopper, vLLM's MLA is kept while ours is portable."""
+    """Like DeepSeek V2-Lite, it does not compress q."""
     experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "num_key_value_heads": 4}
     model = test_takeover.miniature(tmp_path, "deepseek_v2", **SIZES | experts, q_lora_rank=None)
     results, log = served(tmp_path, **WHOLE)
     assert largest_error(model, PROMPTS, results) < TOLERANCES[(engine.ARGUMENTS | WHOLE)["dtype"]]
-    assert ("attention layers (2)" in log) != HAS_HOPPER
-    assert ("leaves a kind of attention to vLLM: ['for MLA" in log) == HAS_HOPPER
+    assert "attention layers (2)" in log
     assert "layers of experts (2)" in log
 
 

@@ -2,7 +2,7 @@
 
 Counts of heads, the window, sinks, causality and the softcap's value are run-time arguments, so one spec stands for
 all of them. One with pages of 16 stands, with its dense form, for pages of any multiple of 16. A latent has no
-dense form, so it is for pages of 16 alone.
+dense form, so the portable kernels have it for pages of 16 alone.
 """
 
 import functools

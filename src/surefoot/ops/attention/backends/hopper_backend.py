@@ -66,12 +66,12 @@ class HopperBackend(WorkListBackend[HopperTilings]):
         return plan_tilings(self._spec, self._tilings, gpu)
 
     def _cache_arguments(self, k: Scaled, v: Scaled) -> Arguments:
-        caches = cache_tensor("cache.k", k), cache_tensor("cache.v", v)
-        return (
-            *(self._tensor_map(CacheTensor(*cache[:4]), k.stored.shape) for cache in caches),
-            *caches[0],
-            *caches[1],
+        keys, values = cache_tensor("cache.k", k), cache_tensor("cache.v", v)
+        maps = (
+            self._tensor_map(CacheTensor(*keys[:4]), k.stored.shape),
+            self._tensor_map(CacheTensor(*values[:4]), v.stored.shape),
         )
+        return *maps, *keys, *values
 
     def _launch(self, arguments: Arguments, decodes_only: bool) -> None:
         if decodes_only:

@@ -80,8 +80,8 @@ def _for_both(tiling: HopperTiling) -> HopperTilings:
 
 
 # By the columns that K and V take in shared memory, and the bytes of a cached element. Measured on an H100 80GB HBM3
-# with the cases of `surefoot bench`. Decode is slower with more stages: the SMs then get unequal shares of the memory's
-# bandwidth.
+# with the cases of `surefoot bench`, which leave out decode at 192, and fp8 prefill except at 128. Decode is slower
+# with more stages: the SMs then get unequal shares of the memory's bandwidth.
 _NARROW = {
     (64, 64, 2): HopperTilings(
         HopperTiling(1, 64, 2, Registers(152, 40), _STREAMING, q_stages=2, q_in_regs=True, programs=2),

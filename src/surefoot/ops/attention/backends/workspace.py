@@ -8,7 +8,7 @@ from typing import NamedTuple
 from surefoot import checks, settings
 from surefoot.devices import DeviceLike, Gpu, find_gpu
 from surefoot.errors import InputError, WorkspaceError
-from surefoot.ops.attention.backends.tiles import Tiling, Tilings, choose_tilings
+from surefoot.ops.attention.backends.tiles import Tiling, Tilings, choose_tilings, head_blocks
 from surefoot.ops.attention.kernels.arguments import (
     CLASSES,
     COUNTS_FIELDS,
@@ -25,6 +25,7 @@ from surefoot.runtime.workspace import REGION_ALIGNMENT
 _MOST_ROWS = MAX_SEQ_LEN // 2  # of q, by token and head: a work id for each fits in 32 bits
 # Room for partial results, in portable tiles for each SM. With more items, whole tiles balance well enough.
 _DECODE_SPLITS, _PREFILL_SPLITS = 4, 3
+_HOPPER_LATENT_ROWS = 128  # two of its tiles, which are four times as tall
 
 
 class Capacity(NamedTuple):
@@ -64,9 +65,8 @@ class Layout:
             "counts": 2 * COUNTS_FIELDS,
             "claims": 2,
             "tiles": 2 * tiles * TILE_FIELDS,
-            "items": 2 * (tiles + vectors // self.spec.kv_heads),
+            "items": 2 * (tiles + vectors // self.spec.kv_heads),  # a split tile has one more entry than splits
             "split_tiles": 2 * tiles,
-            "split_ends": 2 * tiles,
             "partial_out": vectors * self.spec.value_dim,
             "partial_sums": 2 * vectors,
             "tile_ends": 2 * self.limits.max_requests,
@@ -163,9 +163,11 @@ def _unconstrained(spec: AttentionSpec, limits: Limits, gpu: Gpu) -> Layout:
     prefill_requests = min(limits.max_requests, limits.max_tokens // (decode_rows // spec.group + 1))
     prefill_tiles = ceil_div(limits.max_tokens * spec.group, prefill.block_m) + prefill_requests
     shares = gpu.sms * (2 if spec.batch_invariant else 1)  # then a split stores a result for each of its segments
+    is_tall = head_blocks(spec).is_latent and gpu.arch == "sm90" and not spec.batch_invariant
+    least = _HOPPER_LATENT_ROWS if is_tall else 0
     capacities = (
-        Capacity(decode_tiles, _DECODE_SPLITS * shares * decode.block_m),
-        Capacity(prefill_tiles, _PREFILL_SPLITS * shares * prefill.block_m if prefill_requests else 0),
+        Capacity(decode_tiles, shares * max(_DECODE_SPLITS * decode.block_m, least)),
+        Capacity(prefill_tiles, shares * max(_PREFILL_SPLITS * prefill.block_m, least) if prefill_requests else 0),
     )
     return Layout(spec, limits, gpu.sms, decode_rows, *capacities)
 

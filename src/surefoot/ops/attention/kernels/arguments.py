@@ -103,9 +103,8 @@ class WorkList(NamedTuple):
     counts: Pointer
     claims: Pointer  # the work ids taken from each queue since the launch began
     tiles: Pointer
-    items: Pointer  # the tile of each, longest first
+    items: Pointer  # the tile of each, longest first. Then, for each split tile, where its vectors end
     split_tiles: Pointer  # the tiles that have several splits
-    split_ends: Pointer  # the running total of their vectors
     partial_out: Pointer  # float32 [vectors, v_head_dim]
     partial_sums: Pointer  # float32 [vectors, 2]: row_sum and row_max
     is_pending: Int  # attention starts while `plan` runs, and waits for it: for a plan that serves one call

@@ -96,9 +96,9 @@ def _find_split_tile(
     record, end = tl.full([_SEARCHED], _NONE, tl.int32), tl.full([_SEARCHED], _NONE, tl.int32)
     for first in range(0, counts.split_tiles, _SEARCHED):
         index = first + tl.arange(0, _SEARCHED)
-        at, valid = entry(queue, index), index < counts.split_tiles
-        ends = tl.load(work.split_ends + at, mask=valid, other=0, cache_modifier=".cg")
-        records = tl.load(work.split_tiles + at, mask=valid, cache_modifier=".cg")
+        valid = index < counts.split_tiles
+        ends = tl.load(work.items + entry(queue, counts.items + index), mask=valid, other=0, cache_modifier=".cg")
+        records = tl.load(work.split_tiles + entry(queue, index), mask=valid, cache_modifier=".cg")
         record = tl.where(ends > vector, tl.minimum(record, records), record)
         end = tl.where(ends > vector, tl.minimum(end, ends), end)
     return tl.min(record), tl.min(end)

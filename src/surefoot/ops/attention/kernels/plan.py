@@ -209,7 +209,7 @@ def _write_items(
     """Ends the sort, and lists the split tiles, whose vectors begin at ``origin``. Returns the first three `Counts`."""
     BLOCK: tl.constexpr = C.BLOCK
     sizes = read(params.class_sizes + tl.arange(0, _CLASSES))
-    class_starts = tl.cumsum(sizes, 0) - sizes
+    class_starts, items = tl.cumsum(sizes, 0) - sizes, tl.sum(sizes)
     split_tiles, vectors = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
     for first in range(0, stats.tiles, BLOCK):
         index = first + tl.arange(0, BLOCK)
@@ -225,18 +225,16 @@ def _write_items(
             # One scan counts both: vectors in the high bits, and split tiles in the low.
             both = heads * rows * partials * (2 * BLOCK) + (number > 1)
             before, total = tl.cumsum(both, 0) - both, tl.sum(both)
-            first_vector, at = (
-                origin + vectors + before // (2 * BLOCK),
-                entry(queue, split_tiles + before % (2 * BLOCK)),
-            )
-            tl.store(work.split_tiles + at, record, mask=number > 1)
-            tl.store(work.split_ends + at, vectors + (before + both) // (2 * BLOCK), mask=number > 1)
+            first_vector, place = origin + vectors + before // (2 * BLOCK), split_tiles + before % (2 * BLOCK)
+            end = vectors + (before + both) // (2 * BLOCK)
+            tl.store(work.split_tiles + entry(queue, place), record, mask=number > 1)
+            tl.store(work.items + entry(queue, items + place), end, mask=number > 1)
             for split in tl.range(1, most, loop_unroll_factor=4):
                 tl.store(work.items + entry(queue, first_item + split), record, mask=split < number)
             vectors += total // (2 * BLOCK)
             split_tiles += total % (2 * BLOCK)
         store_splits(work, record, Splits(partials, keys, first_vector, first_item), valid)
-    return tl.sum(sizes), split_tiles, vectors
+    return items, split_tiles, vectors
 
 
 @triton.jit

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-#: Slots in one TMA copy. Pages are multiples of it, so a copy never straddles two.
+#: Slots in one TMA copy. Where pages are multiples of it, a copy never straddles two.
 BOX_SLOTS = 16
 #: Rows of a warpgroup's matrix product.
 CONSUMER_ROWS = 64

@@ -1,9 +1,9 @@
 """The Hopper attention kernel: persistent programs whose warps each keep to one job.
 
     scheduler   2 warps        claims items and tells the others; gathers their queries
-    loaders     1 warp each    stream K and V from their pages, by TMA
+    loaders     1 warp each    stream K and V from their pages: by TMA, or if those are small by cp.async
     upcaster    4 warps        turns an fp8 cache into 16 bits
-    consumers   4 warps each   products, softmax and results, for 64 rows each. For MLA, see `wide`
+    consumers   4 warps each   products, softmax and results, for 64 rows each. For a V of 512, see `wide`
 
     scheduler --- items, queries ------------------------.
     loaders ----- blocks ---> [upcaster --- blocks] -----+---> consumers
