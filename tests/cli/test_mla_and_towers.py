@@ -43,7 +43,7 @@ def test_a_bundle_for_mla_suits_either_server(bundled, options, ok):
 
 @pytest.mark.parametrize(
     ("built", "target", "is_noted"),
-    [({}, "a100", False), ({"vision_config": None}, "a100", True), ({"vision_config": None}, "h100", False)],
+    [({}, "a100", False), ({"vision_config": None}, "a100", True), ({"vision_config": None}, "b200", False)],
     ids=["bundled", "lacking", "lacking, but it stays vLLM's"],
 )
 def test_a_bundle_holds_the_tower_and_text_is_served_without_it(bundled, built, target, is_noted):

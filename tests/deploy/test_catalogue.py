@@ -49,7 +49,7 @@ def test_it_holds_deepseek_s_mla_and_the_usual_towers(target, heads, dtype, kv_d
 
 def test_it_has_no_dense_latent_since_no_server_passes_one():
     dense = sf.AttentionSpec(q_heads=16, kv_heads=1, head_dim=576, v_head_dim=512, page_size=None)
-    assert {variant.function for variant in needed("h100", dense) - catalogue("h100")} == {"attend"}
+    assert {variant.function for variant in needed("a100", dense) - catalogue("a100")} == {"attend"}
 
 
 def test_a_random_model_is_served():
