@@ -46,7 +46,7 @@ def start_up(surefoot, monkeypatch):
         (QWEN3_32B, "--tp 4 --batch-invariant", "", "VLLM_BATCH_INVARIANT=1", "--tensor-parallel-size 4"),
         (GEMMA3_4B, "", "Inductor", "", "-cc.mode=0"),
         (DEEPSEEK_V3, "", "Inductor", "", "-cc.mode=0"),
-        (DEEPSEEK_V3, "--kv-dtype fp8", "Inductor MLA", "", "-cc.mode=0"),
+        (DEEPSEEK_V3, "--kv-dtype fp8", "Inductor MLA", "", "--kv-cache-dtype fp8 -cc.mode=0"),
         (DEEPSEEK_V3, "--batch-invariant", "Inductor", "VLLM_BATCH_INVARIANT=1", "-cc.mode=0"),
         (QWEN3_32B | NVFP4, "", "", "", ""),
         (QWEN3_32B | compressed("float", 4), "", "", "", ""),
