@@ -40,7 +40,7 @@ class Request:
             kind["alibi_slopes"] = torch.rand(kind["heads"][0], device=DEVICE) / 64
         self.backend, self.kind = backend, kind | {"batch_invariant": batch_invariant}
         self.first, self.stop = keys - queries, keys
-        self.whole = Scenario([(queries, keys)], **kind)
+        self.whole = Scenario([(queries, keys)], **self.kind)
         self.whole.skip_unless_covered(backend)
         # Far apart in size, so that a key that a token does not see would show if it took part in any rounding.
         values = self.whole.cache.v.flatten(0, 1)
