@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import surefoot as sf
 from surefoot.devices import GPUS
-from surefoot.ops.attention.backends.hopper_tiles import find_hopper_tilings
+from surefoot.ops.attention.backends.hopper_tiles import choose_hopper_tilings
 from surefoot.ops.attention.backends.hopper_variants import hopper_variants
 from surefoot.ops.attention.backends.tiles import Tilings, choose_tilings, shared_bytes
 from surefoot.ops.attention.backends.variants import append_variants, attention_variants, merge_variant
@@ -80,7 +80,7 @@ def test_the_hopper_kernels(dims, kv_dtype, batch_invariant, page_size):
     options = {"dtype": torch.float16, "softcap": 30, "alibi": True} if dims[0] == 64 else {}
     spec = sf.AttentionSpec(q_heads=28, kv_heads=4, head_dim=dims[0], v_head_dim=dims[1], kv_dtype=kv_dtype, **options)
     spec = replace(spec, batch_invariant=batch_invariant, page_size=page_size)
-    variants = hopper_variants(spec, find_hopper_tilings(spec), GPUS["h100"])
+    variants = hopper_variants(spec, choose_hopper_tilings(spec), GPUS["h100"])
     assert not batch_invariant or variants.decode.constants.BLOCK_N == variants.prefill.constants.BLOCK_N
     for variant in (variants.decode, variants.prefill):
         assert compiled_shared_bytes(variant, GPUS["h100"]) > 0

@@ -1,11 +1,14 @@
 """The sm90 backend. One launch serves both queues, so that a mixed batch's decodes run beside its prefill."""
 
-from dataclasses import replace
-
 import torch
 
 from surefoot.devices import Gpu
-from surefoot.ops.attention.backends.hopper_tiles import HopperTilings, find_hopper_tilings, plan_tilings
+from surefoot.ops.attention.backends.hopper_tiles import (
+    HopperTilings,
+    choose_hopper_tilings,
+    plan_tilings,
+    why_no_tilings,
+)
 from surefoot.ops.attention.backends.hopper_variants import box_of, hopper_variants
 from surefoot.ops.attention.backends.tensors import Scaled, alignment, cache_tensor
 from surefoot.ops.attention.backends.tiles import Tilings
@@ -13,7 +16,7 @@ from surefoot.ops.attention.backends.variants import AttentionVariants
 from surefoot.ops.attention.backends.worklist_backend import Arguments, WorkListBackend
 from surefoot.ops.attention.backends.workspace import Layout
 from surefoot.ops.attention.kernels.arguments import CacheTensor, QueueChoice
-from surefoot.ops.attention.spec import AttentionSpec, describe_heads
+from surefoot.ops.attention.spec import AttentionSpec
 from surefoot.runtime.backends import Fit
 from surefoot.runtime.fits import hopper_fit
 from surefoot.runtime.tensor_map import encode_tensor_map
@@ -30,19 +33,15 @@ class HopperBackend(WorkListBackend[HopperTilings]):
             return fit
         if spec.dtype == torch.float32:
             return Fit("the tensor cores have no true float32")
-        if not find_hopper_tilings(replace(spec, batch_invariant=False)):
-            return Fit(f"it has no tiles for {describe_heads(spec)}")
-        if not find_hopper_tilings(spec):
-            return Fit(f"with batch invariance, its shared memory has no room for {describe_heads(spec)}")
+        if reason := why_no_tilings(spec):
+            return Fit(reason)
         if min(alignment(dim, spec.cache_dtype) for dim in (spec.head_dim, spec.value_dim)) < 16:
             return Fit("it copies 16 bytes at a time, so in fp8 a head dim must be a multiple of 16")
         return fit
 
     @classmethod
     def default_tilings(cls, spec: AttentionSpec, gpu: Gpu) -> HopperTilings:
-        tilings = find_hopper_tilings(spec)
-        assert tilings is not None, "the spec does not fit"
-        return tilings
+        return choose_hopper_tilings(spec)
 
     @classmethod
     def declare(cls, spec: AttentionSpec, tilings: HopperTilings, gpu: Gpu) -> AttentionVariants:

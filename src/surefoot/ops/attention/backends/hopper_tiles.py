@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from surefoot.devices import Gpu
 from surefoot.ops.attention.backends.tiles import Costs, Tiling, Tilings, choose_tilings
 from surefoot.ops.attention.kernels.hopper.arguments import ACCUMULATORS, BOX_SLOTS, CONSUMER_ROWS
-from surefoot.ops.attention.spec import AttentionSpec
+from surefoot.ops.attention.spec import AttentionSpec, describe_heads
 from surefoot.runtime.variant import round_up
 
 
@@ -150,12 +150,21 @@ def gathers(spec: AttentionSpec) -> bool:
     return (spec.page_size or 0) % BOX_SLOTS > 0
 
 
-def find_hopper_tilings(spec: AttentionSpec) -> HopperTilings | None:
-    if not 64 <= spec.value_dim <= spec.head_dim:
-        return None
-    k, v = (round_up(dim, 64) for dim in (spec.head_dim, spec.value_dim))
-    table = _INVARIANT if spec.batch_invariant else _GATHERING if gathers(spec) else _COPYING
-    return table.get((k, v, spec.cache_dtype.itemsize))
+def why_no_tilings(spec: AttentionSpec) -> str | None:
+    key = _key_of(spec)
+    if not 64 <= spec.value_dim <= spec.head_dim or key not in _WITH_WIDE:
+        return f"it has no tiles for {describe_heads(spec)}"
+    if spec.batch_invariant and key not in _INVARIANT:
+        return f"with batch invariance, its shared memory has no room for {describe_heads(spec)}"
+    return None
+
+
+def choose_hopper_tilings(spec: AttentionSpec) -> HopperTilings:
+    return (_INVARIANT if spec.batch_invariant else _GATHERING if gathers(spec) else _COPYING)[_key_of(spec)]
+
+
+def _key_of(spec: AttentionSpec) -> tuple[int, int, int]:
+    return round_up(spec.head_dim, 64), round_up(spec.value_dim, 64), spec.cache_dtype.itemsize
 
 
 def plan_tilings(spec: AttentionSpec, tilings: HopperTilings, gpu: Gpu) -> Tilings:
