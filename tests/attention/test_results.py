@@ -67,9 +67,9 @@ def test_gqa_ratios(backend, heads):
 
 
 def test_kv_heads_in_several_sections(kernel_backend):
-    Scenario([(1500, 1500)] if HAS_GPU else [(260, 260)], heads=(256, 256) if HAS_GPU else (12, 12)).check(
-        kernel_backend
-    )
+    """The fewer the workers, the less work it takes to fill several."""
+    tokens, heads = (1500, 256) if HAS_GPU else (130, 32)
+    Scenario([(tokens, tokens)], heads=(heads, heads)).check(kernel_backend)
 
 
 @pytest.mark.gpu
