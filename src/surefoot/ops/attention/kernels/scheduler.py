@@ -43,7 +43,7 @@ class Queues(NamedTuple):
     decode: tl.tensor  # work ids in each queue
     prefill: tl.tensor
     decoders: tl.tensor  # workers that are dealt a decode work id
-    prefillers: tl.tensor  # the others
+    prefillers: tl.tensor  # the others. Worked out in `_claim`, it would make the Hopper kernel spill
     section: tl.tensor  # of the prefill queue
 
 
