@@ -49,7 +49,7 @@ def test_it_says_why_it_leaves_others_to_the_portable_kernels(dim, v_dim, option
 
 
 @pytest.mark.skipif(not HAS_HOPPER, reason="needs an sm90 GPU")
-@pytest.mark.parametrize("page_size", [16, 1])
+@pytest.mark.parametrize("page_size", [16, 1, 64])
 @pytest.mark.parametrize("kv_dtype", [None, E4M3], ids=["16 bits", "fp8"])
 @pytest.mark.parametrize(("dim", "v_dim", "latent"), HEADS)
 def test_results(dim, v_dim, latent, kv_dtype, page_size):
@@ -59,3 +59,15 @@ def test_results(dim, v_dim, latent, kv_dtype, page_size):
         case = Scenario(requests, heads=(6, 2), scales=(0.5, 0.5), kv_starts=starts, **kind, **options)
         case.batch = replace(case.batch, max_query_len=max(queries for queries, _ in requests))
         case.check("hopper")
+
+
+@pytest.mark.skipif(not HAS_HOPPER, reason="needs an sm90 GPU")
+@pytest.mark.parametrize("page_size", [None, 128, 192])
+@pytest.mark.parametrize("kv_dtype", [None, torch.float8_e5m2], ids=["16 bits", "e5m2"])
+@pytest.mark.parametrize(("dim", "v_dim"), [(80, 80), (128, 128), (192, 128), (512, 512)])
+def test_tall_boxes_stay_inside_their_pages_and_requests(dim, v_dim, kv_dtype, page_size):
+    """A window, and a start inside a page, put the blocks' edges anywhere."""
+    starts = [21 * index % 80 for index in range(len(MIXED))]
+    kind = {"dim": dim, "v_dim": v_dim, "kv_dtype": kv_dtype, "page_size": page_size, "kv_starts": starts}
+    for window in (None, 333):
+        Scenario(MIXED, heads=(6, 2), scales=(0.5, 0.5), window=window, **kind).check("hopper")

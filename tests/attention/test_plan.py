@@ -15,6 +15,7 @@ import surefoot as sf
 from surefoot.devices import GPUS, resolve
 from surefoot.ops.attention.backends.triton_backend import TritonBackend
 from surefoot.ops.attention.backends.workspace import lay_out
+from surefoot.ops.attention.kernels.arguments import COUNTS_FIELDS
 from tests.support import DEVICE, HALF, Guarded, ints
 
 SPEC = sf.AttentionSpec(q_heads=32, kv_heads=8, head_dim=128, dtype=HALF)
@@ -42,7 +43,7 @@ def plan(requests, sms=132, vectors=None, spec=SPEC):
         return [Tile(*words[work.tiles // 4 + 12 * record :][:12].tolist()) for record in records]
 
     for queue, params in enumerate(both):
-        items, split_tiles, vectors, section = words[work.counts // 4 + 5 * queue :][:4].tolist()
+        items, split_tiles, vectors, section = words[work.counts // 4 + COUNTS_FIELDS * queue :][:4].tolist()
         listed = [(tile, index - tile.item) for index, tile in enumerate(entries(work.items, queue, items))]
         ends = words[work.items // 4 + 2 * items + queue :][: 2 * split_tiles : 2].tolist()
         assert vectors == max(ends, default=0)
@@ -66,7 +67,9 @@ def length(tile, split):
 )
 def test_the_items_hold_every_row_and_key_once_and_their_results_fit(requests, repeat, sms, vectors):
     requests, rows = requests * repeat, Counter()
-    for queue in plan(requests, sms, vectors):
+    queues = list(plan(requests, sms, vectors))
+    is_mixed = all(queue.items for queue in queues)
+    for queue in queues:
         tiles = {tile for tile, _ in queue.items}
         assert sorted(queue.items) == sorted((tile, split) for tile in tiles for split in range(tile.splits))
         for tile in tiles:
@@ -75,12 +78,15 @@ def test_the_items_hold_every_row_and_key_once_and_their_results_fit(requests, r
             assert tile.splits == 1 or length(tile, tile.splits - 1) > 0
         assert sorted(queue.split_tiles) == sorted(tile for tile in tiles if tile.splits > 1)
 
-        free = queue.params.first_vector
+        first, room = queue.params.first_vector, queue.params.vectors
+        if not is_mixed:
+            first, room = 0, sum(each.params.vectors for each in queues)
+        free = first
         for tile, end in zip(queue.split_tiles, queue.split_ends, strict=True):
             assert tile.vector == free
             free = tile.vector + tile.splits * SPEC.kv_heads * (tile.row_stop - tile.row_start)
-            assert free == queue.params.first_vector + end
-        assert free <= queue.params.first_vector + queue.params.vectors
+            assert free == first + end
+        assert free <= first + room
 
         lengths = [tile.keys for tile, _ in queue.items]
         assert all(later <= earlier + lengths[0] / 100 for earlier, later in pairwise(lengths))

@@ -62,5 +62,10 @@ def test_the_hopper_kernels_depend_on_no_count_of_heads_or_size_of_page():
     assert needed("h100", *others) == needed("h100", spec)
 
 
+def test_both_kinds_of_fp8_cache_share_the_hopper_kernels():
+    e4m3, e5m2 = (needed("h100", sf.AttentionSpec(q_heads=8, kv_heads=8, head_dim=128, kv_dtype=kind)) for kind in FP8)
+    assert {variant.function for variant in e4m3 ^ e5m2} == {"append"}
+
+
 def test_vocabularies_of_like_size_share_their_kernels():
     assert needed("h100", SamplingSpec(151_936)) == needed("h100", SamplingSpec(201_088), SamplingSpec(262_144))

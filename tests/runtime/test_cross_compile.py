@@ -32,7 +32,6 @@ POPULAR = {
 # In bytes, by kernel, for those that fill their registers.
 KNOWN_SPILLS = {
     r"attend.*HEAD_DIM=256.*BLOCK_M=128": 16,
-    r"attend.*BLOCK_M=128.*INVARIANT=True": 24,
     r"find_thresholds|gather_logprobs": 8,
     r"verify_slot": 40,
 }

@@ -5,6 +5,7 @@ from surefoot.ops.attention.api.merge import merge_attention
 from surefoot.ops.attention.api.one_call import paged_attention
 from surefoot.ops.attention.api.page_list import batch_of_page_list
 from surefoot.ops.attention.api.planner import Step, StepPlanner
+from surefoot.ops.attention.api.projections import LatentProjections
 from surefoot.ops.attention.api.server import PagedAttention
 from surefoot.ops.attention.backends.tensors import aligned
 from surefoot.ops.attention.backends.workspace import for_short_queries
@@ -18,6 +19,7 @@ __all__ = [
     "AttentionSpec",
     "Batch",
     "KVCache",
+    "LatentProjections",
     "PagedAttention",
     "Scale",
     "Step",

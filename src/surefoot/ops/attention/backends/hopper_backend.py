@@ -16,6 +16,7 @@ from surefoot.ops.attention.backends.variants import AttentionVariants
 from surefoot.ops.attention.backends.worklist_backend import Arguments, WorkListBackend
 from surefoot.ops.attention.backends.workspace import Layout
 from surefoot.ops.attention.kernels.arguments import CacheTensor, QueueChoice
+from surefoot.ops.attention.kernels.hopper.arguments import BOX_SLOTS, TALL_BOX_SLOTS
 from surefoot.ops.attention.spec import AttentionSpec
 from surefoot.runtime.backends import Fit
 from surefoot.runtime.fits import hopper_fit
@@ -66,11 +67,11 @@ class HopperBackend(WorkListBackend[HopperTilings]):
 
     def _cache_arguments(self, k: Scaled, v: Scaled) -> Arguments:
         keys, values = cache_tensor("cache.k", k), cache_tensor("cache.v", v)
-        maps = (
-            self._tensor_map(CacheTensor(*keys[:4]), k.stored.shape),
-            self._tensor_map(CacheTensor(*values[:4]), v.stored.shape),
-        )
-        return *maps, *keys, *values
+        both = (CacheTensor(*keys[:4]), k.stored.shape), (CacheTensor(*values[:4]), v.stored.shape)
+        maps = tall_maps = [self._tensor_map(*each, BOX_SLOTS) for each in both]
+        if (self._spec.page_size or 0) % TALL_BOX_SLOTS == 0 and any(tiling.tall_boxes for tiling in self._tilings):
+            tall_maps = [self._tensor_map(*each, TALL_BOX_SLOTS) for each in both]
+        return *maps, *tall_maps, int(self._spec.cache_dtype == torch.float8_e5m2), *keys, *values
 
     def _launch(self, arguments: Arguments, decodes_only: bool) -> None:
         if decodes_only:
@@ -78,11 +79,11 @@ class HopperBackend(WorkListBackend[HopperTilings]):
         else:
             self._prefill_and_combine(self._prefill_grids, arguments + self._choice)
 
-    def _tensor_map(self, cache: CacheTensor, shape: torch.Size) -> bytes:
+    def _tensor_map(self, cache: CacheTensor, shape: torch.Size, slots: int) -> bytes:
         address, (pages, page_size, heads, head_dim) = cache.base, shape
         if not pages or not page_size:
             address, pages, heads, page_size = self._no_cache.data_ptr(), 1, 1, 1
         sizes, strides = (pages, heads, page_size, head_dim), (cache.page_stride, cache.head_stride, cache.slot_stride)
         used = [stride if length > 1 else 0 for length, stride in zip(sizes, strides, strict=False)]
         itemsize = self._spec.cache_dtype.itemsize
-        return encode_tensor_map(self._device.index, address, itemsize, sizes, used, box_of(head_dim, itemsize))
+        return encode_tensor_map(self._device.index, address, itemsize, sizes, used, box_of(head_dim, itemsize, slots))

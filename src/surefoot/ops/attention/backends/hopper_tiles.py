@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from surefoot.devices import Gpu
 from surefoot.ops.attention.backends.tiles import Costs, Tiling, Tilings, choose_tilings
-from surefoot.ops.attention.kernels.hopper.arguments import ACCUMULATORS, BOX_SLOTS, CONSUMER_ROWS
+from surefoot.ops.attention.kernels.hopper.arguments import ACCUMULATORS, BOX_SLOTS, CONSUMER_ROWS, SWAPPED_ROWS
 from surefoot.ops.attention.spec import AttentionSpec, describe_heads
 from surefoot.runtime.variant import round_up
 
@@ -34,14 +34,16 @@ class HopperTiling:
     intra_wg_overlap: bool = True
     prefetch_n: int = 128
     programs: int = 1  # resident on one SM
+    swap_ab: bool = False
+    tall_boxes: bool = False  # where the pages allow them. Their code costs the others 2%
 
     @property
     def block_m(self) -> int:
-        return self.consumers * CONSUMER_ROWS
+        return SWAPPED_ROWS if self.swap_ab else self.consumers * CONSUMER_ROWS
 
     @property
     def is_wide(self) -> bool:
-        return self.registers.scorer > 0
+        return self.swap_ab or self.registers.scorer > 0
 
     @property
     def tiling(self) -> Tiling:
@@ -56,7 +58,9 @@ class HopperTiling:
     @property
     def _shares(self) -> list[int]:
         consumer, *others = self.registers
-        return [consumer] * (ACCUMULATORS if self.is_wide else self.consumers) + [count for count in others if count]
+        return [consumer] * (ACCUMULATORS if self.registers.scorer else self.consumers) + [
+            count for count in others if count
+        ]
 
 
 class HopperTilings(NamedTuple):
@@ -71,7 +75,10 @@ _DECODE_FP8, _PREFILL_FP8 = Registers(216, 40, 80), Registers(208, 40, 56)
 _D256_FP8 = HopperTiling(1, 64, 2, Registers(256, 96, 128), _STREAMING, fp8_stages=2)
 
 _WIDE_COSTS = _STREAMING._replace(jitter=0.02)
-_WIDE = HopperTiling(1, 64, 2, Registers(176, 40, scorer=120), _WIDE_COSTS, q_first_in_regs=True, prefetch_n=64)
+_WIDE = HopperTiling(
+    1, 64, 2, Registers(176, 40, scorer=120), _WIDE_COSTS, q_first_in_regs=True, prefetch_n=0, tall_boxes=True
+)
+_SWAPPED = HopperTiling(1, 64, 2, Registers(200, 56), _WIDE_COSTS, prefetch_n=0, swap_ab=True, tall_boxes=True)
 _WIDE_FP8 = HopperTiling(1, 32, 2, Registers(168, 32, 40, 72), _WIDE_COSTS, fp8_stages=3, prefetch_n=64)
 
 
@@ -93,7 +100,7 @@ _NARROW = {
     ),
     (192, 128, 2): HopperTilings(
         HopperTiling(1, 64, 3, Registers(216, 40), _STREAMING, q_stages=2),
-        HopperTiling(2, 128, 2, Registers(232, 40), _MULTIPLYING, q_first_in_regs=True),
+        HopperTiling(2, 128, 2, Registers(232, 40), _MULTIPLYING, q_first_in_regs=True, tall_boxes=True),
     ),
     (192, 192, 2): HopperTilings(
         HopperTiling(1, 64, 3, Registers(216, 40), _STREAMING, q_stages=2),
@@ -125,9 +132,10 @@ _WITH_WIDE = _NARROW | {
     for columns in (512, 576)
     for itemsize, tiling in ((2, _WIDE), (1, _WIDE_FP8))
 }
-# Loaders that copy by TMA can give registers to the queries, and those that gather need more.
+# Loaders that copy by TMA can give registers to the queries.
 _COPYING = _WITH_WIDE | {(128, 128, 1): _with_prefill((128, 128, 1), registers=Registers(224, 24, 40), q_in_regs=True)}
-_GATHERING = _WITH_WIDE | {(128, 128, 2): _with_prefill((128, 128, 2), registers=Registers(224, 56))}
+# With heads as narrow as a vision tower's, the PV product is too short to hide the exponentials.
+_TOWER_DIMS, _TOWER = range(72, 81), _with_prefill((128, 128, 2), pingpong=True, intra_wg_overlap=False)
 # With batch invariance a consumer's `SharedState` takes shared memory too, and a wide head leaves no room for it. Both
 # tilings must have one block_n.
 _INVARIANT = _NARROW | {
@@ -160,7 +168,10 @@ def why_no_tilings(spec: AttentionSpec) -> str | None:
 
 
 def choose_hopper_tilings(spec: AttentionSpec) -> HopperTilings:
-    return (_INVARIANT if spec.batch_invariant else _GATHERING if gathers(spec) else _COPYING)[_key_of(spec)]
+    tilings = (_INVARIANT if spec.batch_invariant else _WITH_WIDE if gathers(spec) else _COPYING)[_key_of(spec)]
+    if tilings == _NARROW[128, 128, 2] and spec.head_dim in _TOWER_DIMS:
+        return _TOWER
+    return tilings._replace(decode=_SWAPPED) if tilings.decode == _WIDE and spec.group <= SWAPPED_ROWS else tilings
 
 
 def _key_of(spec: AttentionSpec) -> tuple[int, int, int]:

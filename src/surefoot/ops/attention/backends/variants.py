@@ -6,14 +6,16 @@ import torch
 
 from surefoot.devices import Gpu
 from surefoot.ops.attention.backends.tensors import alignment
-from surefoot.ops.attention.backends.tiles import Tiling, Tilings, head_blocks, padded_dim
+from surefoot.ops.attention.backends.tiles import SMALLEST, Tiling, Tilings, head_blocks, padded_dim
 from surefoot.ops.attention.kernels import arguments as args
 from surefoot.ops.attention.spec import AttentionSpec
 from surefoot.runtime.fits import stored_dtype
-from surefoot.runtime.variant import F32, I32, I64, Parameters, Variant, parameters, pointer, stride
+from surefoot.runtime.variant import F32, I32, I64, Parameters, Type, Variant, parameters, pointer, stride
 
 KERNELS = "surefoot.ops.attention.kernels"
 _ELEMENTS_PER_PROGRAM = 4096  # in the kernels that only move data: 32 for each of 128 threads
+#: Of the weights, for each program. 16 heads then leave half of an H100's SMs free for attention to start on.
+_PROJECTED_ELEMENTS, _PROJECTED_HEAD_DIM = 16_384, 128
 
 _INTS, _FLOATS = pointer(torch.int32), pointer(torch.float32)
 _RECORDS = pointer(torch.int32, 16)
@@ -72,6 +74,19 @@ def merge_variant(head_dim: int, dtype: torch.dtype, gpu: Gpu) -> Variant:
     declared = parameters(out_a=rows, lse_a=_LSE, out_b=rows, lse_b=_LSE, out=rows, lse=_LSE, sizes=_SIZES)
     # Strict, or an FMA would leave the greater LSE's rounding error in its weight.
     return Variant(f"{KERNELS}.merge", "merge", declared, constants, strict=True)
+
+
+def projection_variants(spec: AttentionSpec, gpu: Gpu) -> list[Variant]:
+    """Into a latent's space and out of it. With batch invariance the count of tokens may not choose a kernel."""
+    heads, rows, size = head_blocks(spec), _head_tensor(spec.dtype), Type("i32", 8)
+    if not heads.is_latent or spec.batch_invariant or spec.dtype == torch.float32:
+        return []
+    declared = parameters(x=rows, weights=args.HeadWeights(*rows, size, size, size), out=rows, sizes=_SIZES)
+    tiles = (
+        args.ProjectConstants(SMALLEST, k, _PROJECTED_ELEMENTS // k, is_k_major, gpu.has_pdl)
+        for k, is_k_major in ((_PROJECTED_HEAD_DIM, False), (heads.v, True))
+    )
+    return [Variant(f"{KERNELS}.project", "project", declared, tile, max_carveout=True) for tile in tiles]
 
 
 def _plan(spec: AttentionSpec, gpu: Gpu) -> Variant:

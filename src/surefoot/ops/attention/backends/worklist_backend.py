@@ -11,7 +11,12 @@ from surefoot.devices import Gpu, gpu_of
 from surefoot.ops.attention.backends.base import AttentionBackend, Call
 from surefoot.ops.attention.backends.tensors import Scaled, block_table_of, head_tensor, lse_of
 from surefoot.ops.attention.backends.tiles import Tilings
-from surefoot.ops.attention.backends.variants import AttentionVariants, append_variants, merge_variant
+from surefoot.ops.attention.backends.variants import (
+    AttentionVariants,
+    append_variants,
+    merge_variant,
+    projection_variants,
+)
 from surefoot.ops.attention.backends.workspace import Layout
 from surefoot.ops.attention.batch import Batch
 from surefoot.ops.attention.kernels import arguments as args
@@ -44,7 +49,8 @@ class WorkListBackend(AttentionBackend, Generic[Own]):
 
     @classmethod
     def variants(cls, spec: AttentionSpec, gpu: Gpu) -> Sequence[Variant]:
-        return *cls.loaded_by_default(spec, gpu), merge_variant(spec.value_dim, spec.dtype, gpu)
+        merge = merge_variant(spec.value_dim, spec.dtype, gpu)
+        return *cls.loaded_by_default(spec, gpu), merge, *projection_variants(spec, gpu)
 
     def __init__(self, layout: Layout, device: torch.device, tilings: Own | None = None) -> None:
         super().__init__(layout, device)

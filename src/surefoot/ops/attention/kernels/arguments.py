@@ -10,7 +10,7 @@ Float = Any
 #: No request has more keys or packed query rows, so two of them can be added in 32 bits. As a window it hides nothing.
 MAX_SEQ_LEN = 1 << 30
 #: int32 fields in the records of a work list.
-COUNTS_FIELDS, TILE_FIELDS = 5, 12
+COUNTS_FIELDS, TILE_FIELDS = 7, 12
 #: The plan sorts a queue's items into this many classes of length.
 CLASSES = 256
 
@@ -138,7 +138,7 @@ class QueueChoice(NamedTuple):
 
     decode: Int
     prefill: Int
-    decoders: Int  # workers that begin in the decode queue when there is work for all in the other
+    decoders: Int  # workers that begin in a long decode queue when there is work for all in the other
 
 
 class Slots(NamedTuple):
@@ -189,6 +189,25 @@ class AppendConstants(NamedTuple):
     TOKENS: int
     HEADS: int
     LARGEST: float  # that the cache can hold
+    PDL: bool
+
+
+class HeadWeights(NamedTuple):
+    """A matrix of k by n for each head."""
+
+    base: Pointer
+    head_stride: Int
+    row_stride: Int
+    k: Int
+    n: Int
+    tail: Int  # columns of x after the first k
+
+
+class ProjectConstants(NamedTuple):
+    BLOCK_M: int
+    BLOCK_K: int
+    BLOCK_N: int
+    K_MAJOR: bool  # a row of the weights runs along k. Then x has no tail
     PDL: bool
 
 

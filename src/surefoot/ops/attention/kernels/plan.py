@@ -63,19 +63,23 @@ def plan(
 
     tiles, one_each, is_mixed = _count_tiles(batch, queue, params, C.BLOCK)
     tl.debug_barrier()
-    counts = Counts(tiles, tiles, tiles, batch.heads, tokens)
+    counts = Counts(tiles, tiles, tiles, batch.heads, tokens, tiles, tiles)
     if tiles > 0:
         stats = _write_tiles(batch, mask_args, work, queue, params, tiles, one_each, is_mixed, C)
         tl.debug_barrier()
-        capacity = Span(params.first_vector, params.vectors)
         if C.INVARIANT:
             capacity = _share_capacity(batch, mask_args, queue, decode.vectors, prefill.vectors, C.BLOCK)
+        elif is_mixed:
+            capacity = Span(params.first_vector, params.vectors)
+        else:  # the other queue's room is free
+            capacity = Span(tl.zeros_like(tiles), decode.vectors + prefill.vectors)
         limit = choose_limit(params, batch.heads, capacity.length, stats, C)
         _classify(params, stats, limit, C.BLOCK)
         tl.debug_barrier()
         items, split_tiles, vectors = _write_items(work, queue, params, batch.heads, capacity.start, stats, limit, C)
         section = batch.heads if queue == DECODE else choose_section(params, batch.heads, stats, limit)
-        counts = Counts(items, split_tiles, vectors, section, tokens)
+        keys = tl.minimum(stats.blocks * params.block_n * batch.heads, _MAX_SEQ_LEN).to(tl.int32)
+        counts = Counts(items, split_tiles, vectors, section, tokens, keys, limit * params.block_n)
     store_counts(work, queue, counts)
     if work.is_pending:
         tl.store(work.claims + queue, 0)

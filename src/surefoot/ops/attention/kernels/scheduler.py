@@ -2,7 +2,8 @@
 
 A *work id* names a queue, one of its items, and a KV head. Each worker is dealt its first, and then claims the next of
 the same queue from a counter. When that queue runs out it moves to the other. So in a launch that serves both, a few
-workers keep memory busy with decodes while the rest keep the tensor cores busy with prefill.
+workers keep memory busy with decodes while the rest keep the tensor cores busy with prefill. But if the decodes are
+few, they come last, and fill the gaps that the prefill's long items leave.
 
 Who does an item never changes its result.
 """
@@ -37,6 +38,9 @@ from surefoot.ops.attention.kernels.worklist import (
 from surefoot.runtime.kernels.pdl import pdl_wait
 
 NO_WORK = tl.constexpr(-1)
+#: A worker's share of the decodes, in the longest prefill items. On an H200, running the queues side by side loses up
+#: to 45% where that is a half or less, and gains about 5% from 1 on.
+_LONG_QUEUE = tl.constexpr(0.75)
 
 
 class Queues(NamedTuple):
@@ -59,11 +63,12 @@ def open_queues(work: WorkList, choice: QueueChoice, sizes: GqaSizes, C: AttendC
     """It must come before any other read of the plan or the block table."""
     if work.is_pending:
         pdl_wait(C.PDL)
-    decode = load_counts(work, DECODE).items * sizes.heads * choice.decode
-    counts = load_counts(work, PREFILL)
-    prefill = counts.items * sizes.heads * choice.prefill * C.PARTS
-    decoders = tl.minimum(decode, tl.maximum(choice.decoders, tl.num_programs(0) - prefill))
-    return Queues(decode, prefill, decoders, tl.num_programs(0) - decoders, counts.section)
+    decodes, prefills, workers = load_counts(work, DECODE), load_counts(work, PREFILL), tl.num_programs(0)
+    decode = decodes.items * sizes.heads * choice.decode
+    prefill = prefills.items * sizes.heads * choice.prefill * C.PARTS
+    is_long = decodes.keys >= _LONG_QUEUE * workers * prefills.longest
+    decoders = tl.minimum(decode, tl.maximum(tl.where(is_long, choice.decoders, 0), workers - prefill))
+    return Queues(decode, prefill, decoders, workers - decoders, prefills.section)
 
 
 @triton.jit

@@ -34,6 +34,8 @@ class Counts(NamedTuple):
     vectors: tl.tensor  # of their partial results
     section: tl.tensor  # KV heads that go through the items together
     tokens: tl.tensor  # of the whole batch; rows of q past this are padding
+    keys: tl.tensor  # in all the items of every KV head, up to MAX_SEQ_LEN
+    longest: tl.tensor  # the keys in an item, at most
 
 
 class Tile(NamedTuple):
@@ -79,7 +81,7 @@ def read(pointer: tl.tensor) -> tl.tensor:
 @triton.jit
 def load_counts(work: WorkList, queue: tl.tensor) -> Counts:
     at = work.counts + queue * _COUNTS
-    return Counts(read(at), read(at + 1), read(at + 2), read(at + 3), read(at + 4))
+    return Counts(read(at), read(at + 1), read(at + 2), read(at + 3), read(at + 4), read(at + 5), read(at + 6))
 
 
 @triton.jit

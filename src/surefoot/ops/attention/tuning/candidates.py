@@ -65,6 +65,9 @@ def _tiling_changes(tiling: Tiling, queue: str) -> Iterator[Changes]:
 
 
 def _hopper_changes(tiling: HopperTiling, queue: str) -> Iterator[Changes]:
+    if tiling.swap_ab:  # a block's keys are the 64 rows of a product
+        yield {"prefetch_n": tiling.block_n}
+        return
     if tiling.is_wide:  # K and V take its stages in turn, so their number must stay even
         yield {"block_n": tiling.block_n // 2, "stages": tiling.stages * 2}
         return

@@ -3,7 +3,7 @@
     scheduler   2 warps        claims items and tells the others; gathers their queries
     loaders     1 warp each    stream K and V from their pages: by TMA, or if those are small by cp.async
     upcaster    4 warps        turns an fp8 cache into 16 bits
-    consumers   4 warps each   products, softmax and results, for 64 rows each. For a V of 512, see `wide`
+    consumers   4 warps each   products, softmax and results, for 64 rows each. For a V of 512, see `wide` and `swapped`
 
     scheduler --- items, queries ------------------------.
     loaders ----- blocks ---> [upcaster --- blocks] -----+---> consumers
@@ -27,14 +27,15 @@ from surefoot.ops.attention.kernels.arguments import (
     ScoreArgs,
     WorkList,
 )
-from surefoot.ops.attention.kernels.hopper.arguments import ACCUMULATORS, CONSUMER_ROWS, HopperConstants, Maps
+from surefoot.ops.attention.kernels.hopper.arguments import ACCUMULATORS, Codes, HopperConstants, Maps
 from surefoot.ops.attention.kernels.hopper.consumer import Pipelines, consume
 from surefoot.ops.attention.kernels.hopper.epilogue import EpilogueArgs
-from surefoot.ops.attention.kernels.hopper.heads import new_heads
+from surefoot.ops.attention.kernels.hopper.heads import new_heads, row_tiles
 from surefoot.ops.attention.kernels.hopper.items import new_item_pipeline
 from surefoot.ops.attention.kernels.hopper.loader import load_blocks
 from surefoot.ops.attention.kernels.hopper.scheduler import SCHEDULER_WARPS, schedule
 from surefoot.ops.attention.kernels.hopper.shared_state import new_shared_states
+from surefoot.ops.attention.kernels.hopper.swapped import consume_swapped
 from surefoot.ops.attention.kernels.hopper.upcast import upcast
 from surefoot.ops.attention.kernels.hopper.wide import (
     WidePipelines,
@@ -48,13 +49,15 @@ from surefoot.ops.attention.kernels.scheduler import NO_WORK, first_work, open_q
 from surefoot.runtime.kernels.own_code import prefetch_own_code
 from surefoot.runtime.kernels.pdl import pdl_sync
 from surefoot.runtime.kernels.pipeline import Pipeline, new_barriers, new_pipeline
+from surefoot.runtime.kernels.swizzle import new_matrices
 
-_WG_ROWS, _ACCUMULATORS = gl.constexpr(CONSUMER_ROWS), gl.constexpr(ACCUMULATORS)
+_ACCUMULATORS = gl.constexpr(ACCUMULATORS)
 
 
 @gluon.jit
 def attend(
     maps: Maps,
+    codes: Codes,
     k: CacheTensor,
     k_scale: Scale,
     v: CacheTensor,
@@ -74,16 +77,17 @@ def attend(
     prefetch_own_code()
     queues = open_queues(work, choice, sizes, C)
     dtype: gl.constexpr = q.base.dtype.element_ty
-    TILES: gl.constexpr = C.BLOCK_M // _WG_ROWS
-    CONSUMERS: gl.constexpr = 1 + _ACCUMULATORS if C.WIDE else TILES
-    queries = new_heads(dtype, C.Q_STAGES * TILES, _WG_ROWS, C.HEAD_DIM)
+    TILES: gl.constexpr = row_tiles(C.BLOCK_M)
+    CONSUMERS: gl.constexpr = 1 + _ACCUMULATORS if C.WIDE and not C.SWAP_AB else TILES
+    queries = new_heads(dtype, C.Q_STAGES * TILES, C.BLOCK_M // TILES, C.HEAD_DIM)
     # The pingpong barriers, then `wanted`. If they were allocated apart, unused ones would have their bytes given to
     # other data, which is undefined for a barrier, and does hang.
     signals = new_barriers(TILES + 1, 1)
     items = new_item_pipeline(_roles(CONSUMERS, C.FP8_STAGES) - 1)
     queries = new_pipeline(queries, C.Q_STAGES, 32 * SCHEDULER_WARPS, TILES)
     if C.WIDE:
-        inputs = WidePipelines(items, queries, new_part_pipelines(dtype, C), new_weights_pipeline(dtype, C))
+        weights = new_matrices(dtype, 1, C.BLOCK_M, C.BLOCK_N) if C.SWAP_AB else new_weights_pipeline(dtype, C)
+        inputs = WidePipelines(items, queries, new_part_pipelines(dtype, C), weights)
         blocks = inputs.parts, inputs.parts
     else:
         # fp8 becomes float16 in one instruction, and bfloat16 in four. K must have q's type, but P can take V's.
@@ -100,7 +104,7 @@ def attend(
     else:
         pipelines = (inputs, blocks, stored, signals.index(TILES))
         scales = (k_scale, v_scale)
-        arguments = (maps, q, k, v, scales, table, score_args, mask_args, out, lse, sizes, work, queues)
+        arguments = (maps, codes, q, k, v, scales, table, score_args, mask_args, out, lse, sizes, work, queues)
         gl.warp_specialize(
             [
                 (_run_role, (role, CONSUMERS, pipelines, arguments, C))
@@ -124,25 +128,30 @@ def _run_role(
 ) -> None:
     """The consumers come first, and the scheduler and the loaders last."""
     inputs, blocks, stored, wanted = pipelines
-    maps, q, k, v, scales, table, score_args, mask_args, out, lse, sizes, work, queues = arguments
+    maps, codes, q, k, v, scales, table, score_args, mask_args, out, lse, sizes, work, queues = arguments
     FROM_END: gl.constexpr = _roles(CONSUMERS, C.FP8_STAGES) - ROLE
     uses = gl.where(is_view(v, k), 1, 2) if C.WIDE else 1
     if ROLE < CONSUMERS:
         to = EpilogueArgs(out, lse, sizes, work, score_args, new_shared_states(C) if C.INVARIANT else ())
         if not C.WIDE:
             consume(inputs, k, v, scales, table, mask_args, to, ROLE, C)
+        elif C.SWAP_AB:
+            consume_swapped(inputs, uses, k, v, scales, table, mask_args, to, C)
         elif ROLE == 0:
             score(inputs, uses, k, v, scales[0], table, mask_args, to, C)
         else:
             accumulate(inputs, uses, scales[1], to, ROLE - 1, C)
     elif FROM_END == 4:
-        upcast(inputs.items, stored, blocks, uses, C)
+        if codes.are_e5m2:
+            upcast(inputs.items, stored, blocks, uses, gl.float8e5, C)
+        else:
+            upcast(inputs.items, stored, blocks, uses, gl.float8e4nv, C)
     elif FROM_END == 3:
         schedule(inputs.items, inputs.queries, wanted, q, table, mask_args, sizes, work, queues, C)
     elif FROM_END == 2:
-        load_blocks(inputs.items, stored[0], uses, wanted, maps.k, k, table, True, C)
+        load_blocks(inputs.items, stored[0], uses, wanted, (maps.k, maps.tall_k), k, table, True, C)
     else:
-        load_blocks(inputs.items, stored[1], uses, wanted, maps.v, v, table, False, C)
+        load_blocks(inputs.items, stored[1], uses, wanted, (maps.v, maps.tall_v), v, table, False, C)
 
 
 @gluon.constexpr_function

@@ -10,9 +10,10 @@ from surefoot.ops.attention.kernels.arguments import BlockTable, CacheTensor, Ma
 from surefoot.ops.attention.kernels.hopper.arguments import CONSUMER_ROWS, HopperConstants
 from surefoot.ops.attention.kernels.hopper.epilogue import EpilogueArgs, close_segment, epilogue
 from surefoot.ops.attention.kernels.hopper.heads import block_operands
-from surefoot.ops.attention.kernels.hopper.items import Span, peek_item, span_of
+from surefoot.ops.attention.kernels.hopper.items import Item, Span, peek_item
 from surefoot.ops.attention.kernels.hopper.products import (
     new_accumulators,
+    release_if,
     start_pv,
     start_qk,
     take_queries,
@@ -33,7 +34,6 @@ from surefoot.ops.attention.kernels.hopper.softmax import (
 )
 from surefoot.ops.attention.kernels.packing import unpack
 from surefoot.ops.attention.kernels.paging import prefetch_kv, scale_of
-from surefoot.ops.attention.kernels.scheduler import WorkItem
 from surefoot.ops.attention.kernels.scores import ScoreParams, score_params
 from surefoot.ops.attention.kernels.segments import segment_stop
 from surefoot.ops.attention.kernels.worklist import with_rows
@@ -76,20 +76,21 @@ def consume(
     k_scale, v_scale = scale_of(scales[0]), scales[1]
 
     while item.partials > 0:
-        own, span = _own_rows(item, RANK), span_of(item.tile, C)
+        own = _own_rows(item, RANK)
         if own.tile.row_start < own.tile.row_stop:
-            _attend(inputs, done, own, params_of(own, k_scale, mask_args, to, C), mask_args, v_scale, to, RANK, C)
+            params = params_of(own, k_scale, mask_args, to, accumulator_layout(C.BLOCK_N), C)
+            _attend(inputs, done, own, params, mask_args, v_scale, to, RANK, C)
         else:
-            _skip_item(inputs, done, span, RANK, C)
+            _skip_item(inputs, done, item.span, RANK, C)
         consumer_release(inputs.items, done.items)
-        done = Progress(done.items + 1, done.blocks + span.blocks)
+        done = Progress(done.items + 1, done.blocks + item.span.blocks)
         item = peek_item(inputs.items, done.items)
 
 
 @gluon.jit
 def first_item(
     items: Pipeline, k: CacheTensor, v: CacheTensor, table: BlockTable, PREFETCHES: gl.constexpr, C: HopperConstants
-) -> tuple[Progress, WorkItem]:
+) -> tuple[Progress, Item]:
     """Returns when the kernel before this one has ended."""
     done = Progress(gl.to_tensor(0), gl.to_tensor(0))
     item = peek_item(items, done.items)
@@ -101,9 +102,10 @@ def first_item(
 
 @gluon.jit
 def params_of(
-    item: WorkItem, k_scale: gl.tensor, mask_args: MaskArgs, to: EpilogueArgs, C: HopperConstants
+    item: Item, k_scale: gl.tensor, mask_args: MaskArgs, to: EpilogueArgs, SCORES: gl.constexpr, C: HopperConstants
 ) -> ScoreParams:
-    row = item.tile.row_start + gl.arange(0, _WG_ROWS, gl.SliceLayout(1, accumulator_layout(C.BLOCK_N)))
+    """For scores in this layout."""
+    row = item.tile.row_start + gl.arange(0, min(C.BLOCK_M, _WG_ROWS), gl.SliceLayout(1, SCORES))
     rows = unpack(row, item.tile, item.kv_head, to.sizes)
     return score_params(item.tile, rows, to.sizes, k_scale, to.score_args, mask_args, C)
 
@@ -112,7 +114,7 @@ def params_of(
 def _attend(
     inputs: Pipelines,
     done: Progress,
-    item: WorkItem,
+    item: Item,
     params: ScoreParams,
     mask_args: MaskArgs,
     v_scale: Scale,
@@ -126,7 +128,7 @@ def _attend(
     No register is spare, so little is held through the loop: the item and V's scale are loaded after it.
     """
     dtype: gl.constexpr = inputs.v.data[0].dtype
-    span = span_of(item.tile, C)
+    span = item.span
     first_key = span.origin - item.tile.kv_start
     segments, next_segment = gl.to_tensor(0), segment_stop(first_key, mask_args)
     continues = gl.to_tensor(True)  # whether the next block adds to `accs`, or begins a segment
@@ -135,12 +137,16 @@ def _attend(
     wait_for_block(inputs.k, n, C)
     qk = warpgroup_mma_wait(0, deps=[start_qk(queries, inputs.k, n, C)])
     consumer_release(inputs.k, n)
+    RELEASES_EARLY: gl.constexpr = C.Q_STAGES == 1 and not C.Q_IN_REGS  # the next item's queries wait for the room
+    if RELEASES_EARLY:
+        release_if(inputs.queries, done.items, span.blocks == 1)
     p, stats = first_softmax(masked_scores(qk, params, first_key, C), params.factor)
     packed = pack(p, dtype)
     start, stop = span.start - span.origin, span.stop - span.origin
     zero_out_of_range_rows(inputs.v, n, start, start, stop, C)
 
-    for key in range(first_key + C.BLOCK_N, first_key + span.blocks * C.BLOCK_N, C.BLOCK_N):
+    last_stop = first_key + span.blocks * C.BLOCK_N
+    for key in range(first_key + C.BLOCK_N, last_stop, C.BLOCK_N):
         wait_for_block(inputs.k, n + 1, C)
         _pingpong_wait(inputs.pingpong, n - done.items, RANK, C)
         qk_gemm = start_qk(queries, inputs.k, n + 1, C)
@@ -150,6 +156,8 @@ def _attend(
 
         qk = warpgroup_mma_wait(len(accs), deps=[qk_gemm])
         consumer_release(inputs.k, n + 1)
+        if RELEASES_EARLY:
+            release_if(inputs.queries, done.items, key + C.BLOCK_N >= last_stop)
         earlier = stats
         raw = masked_scores(qk, params, key, C)
         if C.INVARIANT:
@@ -174,7 +182,7 @@ def _attend(
             segments, next_segment = segments + 1, segment_stop(key, mask_args)
         n += 1
 
-    if not C.Q_IN_REGS:
+    if not C.Q_IN_REGS and not RELEASES_EARLY:
         consumer_release(inputs.queries, done.items)
     zero_out_of_range_rows(inputs.v, n, stop, 0, stop, C)  # the rows before `start` are zeros by now
     wait_for_block(inputs.v, n, C)
@@ -229,7 +237,7 @@ def _pingpong_arrive(pingpong: gl.shared_memory_descriptor, RANK: gl.constexpr, 
 
 
 @gluon.jit
-def _own_rows(item: WorkItem, RANK: gl.constexpr) -> WorkItem:
+def _own_rows(item: Item, RANK: gl.constexpr) -> Item:
     start = item.tile.row_start + RANK * _WG_ROWS
     tile = with_rows(item.tile, start, gl.minimum(start + _WG_ROWS, item.tile.row_stop))
-    return WorkItem(tile, item.kv_head, item.partials, item.first_vector + RANK * _WG_ROWS * item.partials)
+    return Item(tile, item.kv_head, item.partials, item.first_vector + RANK * _WG_ROWS * item.partials, item.span)

@@ -7,11 +7,11 @@ from triton.experimental.gluon import language as gl
 
 from surefoot.ops.attention.kernels.arguments import GqaSizes, HeadTensor, Lse, ScoreArgs, WorkList
 from surefoot.ops.attention.kernels.hopper.arguments import HopperConstants
+from surefoot.ops.attention.kernels.hopper.items import Item
 from surefoot.ops.attention.kernels.hopper.shared_state import SharedState, load_state, store_state
 from surefoot.ops.attention.kernels.hopper.softmax import by_row
 from surefoot.ops.attention.kernels.packing import row_starts, store_lse, unpack
 from surefoot.ops.attention.kernels.partials import partial_vectors, store_sums
-from surefoot.ops.attention.kernels.scheduler import WorkItem
 from surefoot.ops.attention.kernels.softmax import SoftmaxState, add_sinks, lse2_of, merge_state, normalised
 from surefoot.runtime.kernels.common import is_given
 
@@ -26,9 +26,7 @@ class EpilogueArgs(NamedTuple):
 
 
 @gluon.jit
-def close_segment(
-    state: SoftmaxState, item: WorkItem, index: gl.tensor, to: EpilogueArgs, C: HopperConstants
-) -> gl.tuple:
+def close_segment(state: SoftmaxState, item: Item, index: gl.tensor, to: EpilogueArgs, C: HopperConstants) -> gl.tuple:
     """For each of an item's segments but the last. Returns junk in place of the accumulators, so as to reuse those."""
     accs: gl.tuple = ()
     for piece in gl.static_range(len(state.acc)):
@@ -47,7 +45,7 @@ def epilogue(
     state: SoftmaxState,
     FIRST: gl.constexpr,
     v_scale: gl.tensor,
-    item: WorkItem,
+    item: Item,
     index: gl.tensor,
     to: EpilogueArgs,
     C: HopperConstants,
@@ -84,13 +82,13 @@ def _with_earlier_segments(state: SoftmaxState, index: gl.tensor, shared: Shared
 
 @gluon.jit
 def _write_result(
-    state: SoftmaxState, FIRST: gl.constexpr, v_scale: gl.tensor, item: WorkItem, to: EpilogueArgs, C: HopperConstants
+    state: SoftmaxState, FIRST: gl.constexpr, v_scale: gl.tensor, item: Item, to: EpilogueArgs, C: HopperConstants
 ) -> None:
     out, rows = to.out, unpack(_rows_of(state, item), item.tile, item.kv_head, to.sizes)
     state = add_sinks(state, to.score_args, rows)
     rounded = normalised(state, v_scale).to(out.base.dtype.element_ty)
-    # The four threads that share a row trade elements, so that together they store whole 32-byte sectors.
-    rounded = gl.convert_layout(rounded, gl.DotOperandLayout(0, state.acc.type.layout, 4))
+    if not C.SWAP_AB:  # the four threads that share a row trade elements, so that they store whole 32-byte sectors
+        rounded = gl.convert_layout(rounded, gl.DotOperandLayout(0, state.acc.type.layout, 4))
     _store_columns(row_starts(out, rows), rounded, rows.valid, FIRST, C)
     if FIRST == 0 and is_given(to.lse.base):
         store_lse(to.lse, rows, lse2_of(state))
@@ -98,7 +96,7 @@ def _write_result(
 
 @gluon.jit
 def _write_partial(
-    state: SoftmaxState, FIRST: gl.constexpr, item: WorkItem, index: gl.tensor, to: EpilogueArgs, C: HopperConstants
+    state: SoftmaxState, FIRST: gl.constexpr, item: Item, index: gl.tensor, to: EpilogueArgs, C: HopperConstants
 ) -> None:
     row = _rows_of(state, item)
     vectors, valid = partial_vectors(item, row, index), row < item.tile.row_stop
@@ -108,7 +106,7 @@ def _write_partial(
 
 
 @gluon.jit
-def _rows_of(state: SoftmaxState, item: WorkItem) -> gl.tensor:
+def _rows_of(state: SoftmaxState, item: Item) -> gl.tensor:
     return item.tile.row_start + gl.arange(0, state.row_sum.shape[0], state.row_sum.type.layout)
 
 

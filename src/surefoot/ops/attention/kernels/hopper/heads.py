@@ -9,23 +9,18 @@ A piece is stored in whole boxes, and the columns past the head's end are zeros.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from surefoot.ops.attention.kernels.hopper.arguments import CONSUMER_COLUMNS
+from surefoot.ops.attention.kernels.hopper.arguments import CONSUMER_ROWS, head_pieces
 from surefoot.runtime.kernels.gluon_compat import async_load
 from surefoot.runtime.kernels.pipeline import Pipeline, stage_of
 from surefoot.runtime.kernels.swizzle import box, box_width, new_matrices
 
-_WIDEST, _WIDE_PIECE, _NARROWEST = (gl.constexpr(columns) for columns in (CONSUMER_COLUMNS, 128, 16))
+_pieces = gluon.constexpr_function(head_pieces)
 
 
 @gluon.constexpr_function
-def _pieces(dim: int) -> tuple[int, ...]:
-    """Of a head of at least 64 columns. All but the last are alike."""
-    first = _WIDE_PIECE.value if dim > _WIDEST.value else 1 << dim.bit_length() - 1
-    whole, rest = divmod(dim, first)
-    if not rest:
-        return (first,) * whole
-    tail = max(_NARROWEST.value, 1 << (rest - 1).bit_length())
-    return (2 * first,) if (whole, tail) == (1, first) else (first,) * whole + (tail,)
+def row_tiles(block_m: int) -> int:
+    """The matrices that hold an item's queries."""
+    return int(max(1, block_m // CONSUMER_ROWS))
 
 
 @gluon.constexpr_function

@@ -2,10 +2,10 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, warpgroup_mma
 
 from surefoot.ops.attention.kernels.hopper.arguments import CONSUMER_ROWS, HopperConstants
-from surefoot.ops.attention.kernels.hopper.heads import block_operands, operands, piece_count, piece_width
+from surefoot.ops.attention.kernels.hopper.heads import block_operands, operands, piece_count, piece_width, row_tiles
 from surefoot.ops.attention.kernels.hopper.items import BOX
 from surefoot.ops.attention.kernels.hopper.softmax import accumulator_layout
 from surefoot.runtime.kernels.gluon_compat import barrier
@@ -18,7 +18,7 @@ _WG_ROWS = gl.constexpr(CONSUMER_ROWS)
 @gluon.jit
 def take_queries(pipeline: Pipeline, n: gl.tensor, RANK: gl.constexpr, C: HopperConstants) -> gl.tuple:
     consumer_wait(pipeline, n)
-    queries = operands(pipeline.data, stage_of(pipeline, n) * (C.BLOCK_M // _WG_ROWS) + RANK, C.HEAD_DIM)
+    queries = operands(pipeline.data, stage_of(pipeline, n) * row_tiles(C.BLOCK_M) + RANK, C.HEAD_DIM)
     LAYOUT: gl.constexpr = gl.DotOperandLayout(0, accumulator_layout(C.BLOCK_N), 2)
     if C.Q_IN_REGS:
         queries = [piece.load(LAYOUT) for piece in queries]
@@ -29,6 +29,12 @@ def take_queries(pipeline: Pipeline, n: gl.tensor, RANK: gl.constexpr, C: Hopper
         if C.Q_FIRST_IN_REGS:
             queries = (queries[0].load(LAYOUT),) + queries[1:]  # noqa: RUF005
     return queries
+
+
+@gluon.jit
+def release_if(pipeline: Pipeline, n: gl.tensor, is_done: gl.tensor) -> None:
+    """With no branch."""
+    mbarrier.arrive(pipeline.empty.index(stage_of(pipeline, n)), pred=is_done)
 
 
 @gluon.jit
@@ -48,8 +54,8 @@ def new_accumulators(DIM: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def new_accumulator(COLUMNS: gl.constexpr) -> gl.tensor:
-    return gl.zeros([_WG_ROWS, COLUMNS], gl.float32, accumulator_layout(COLUMNS))
+def new_accumulator(COLUMNS: gl.constexpr, ROWS: gl.constexpr = _WG_ROWS) -> gl.tensor:
+    return gl.zeros([ROWS, COLUMNS], gl.float32, accumulator_layout(COLUMNS))
 
 
 @gluon.jit

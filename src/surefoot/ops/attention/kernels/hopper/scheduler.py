@@ -6,9 +6,9 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from surefoot.ops.attention.kernels.arguments import BlockTable, GqaSizes, HeadTensor, MaskArgs, WorkList
 from surefoot.ops.attention.kernels.hopper.arguments import CONSUMER_ROWS, HopperConstants
-from surefoot.ops.attention.kernels.hopper.heads import gather_rows
-from surefoot.ops.attention.kernels.hopper.items import BOX, send_end, send_item
-from surefoot.ops.attention.kernels.packing import unpack
+from surefoot.ops.attention.kernels.hopper.heads import gather_rows, row_tiles
+from surefoot.ops.attention.kernels.hopper.items import BOX, send_end, send_item, span_of
+from surefoot.ops.attention.kernels.packing import row_starts, unpack
 from surefoot.ops.attention.kernels.scheduler import NO_WORK, Queues, WorkItem, first_work, load_item, next_work
 from surefoot.runtime.kernels.pdl import pdl_sync
 from surefoot.runtime.kernels.pipeline import Pipeline, producer_acquire, stage_of
@@ -34,7 +34,7 @@ def schedule(
     work_id, n = first_work(queues), gl.to_tensor(0)
     while work_id != NO_WORK:
         item = load_item(work, queues, work_id, table, mask_args, sizes, C)
-        send_item(items, n, item)
+        send_item(items, n, item, span_of(item.tile, table, C))
         pdl_sync(C.PDL)
         _fetch_queries(queries, n, q, item, sizes, C)
         mbarrier.wait(wanted, n & 1)
@@ -55,7 +55,7 @@ def _fetch_queries(
     for first in range(0, item.tile.row_stop - item.tile.row_start, BOX):
         row = item.tile.row_start + first + gl.arange(0, BOX, gl.SliceLayout(1, LAYOUT))
         rows = unpack(row, item.tile, item.kv_head, sizes)
-        starts = q.base + rows.token * q.token_stride + rows.head * q.head_stride
-        consumer = stage_of(queries, n) * (C.BLOCK_M // _WG_ROWS) + first // _WG_ROWS
+        starts = row_starts(q, rows)
+        consumer = stage_of(queries, n) * row_tiles(C.BLOCK_M) + first // _WG_ROWS
         gather_rows(queries.data, 0, consumer, first % _WG_ROWS // BOX, starts, rows.valid, C.HEAD_DIM)
     async_copy.mbarrier_arrive(full, increment_count=False)

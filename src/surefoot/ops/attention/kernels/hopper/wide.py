@@ -17,13 +17,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
 from surefoot.ops.attention.kernels.arguments import BlockTable, CacheTensor, MaskArgs, Scale
-from surefoot.ops.attention.kernels.hopper.arguments import ACCUMULATORS, CONSUMER_ROWS, HopperConstants
+from surefoot.ops.attention.kernels.hopper.arguments import ACCUMULATORS, HopperConstants
 from surefoot.ops.attention.kernels.hopper.consumer import Progress, first_item, params_of
 from surefoot.ops.attention.kernels.hopper.epilogue import EpilogueArgs, epilogue
 from surefoot.ops.attention.kernels.hopper.heads import new_heads, operands
-from surefoot.ops.attention.kernels.hopper.items import Span, peek_item, span_of, take_item
+from surefoot.ops.attention.kernels.hopper.items import Span, peek_item, take_item
 from surefoot.ops.attention.kernels.hopper.products import (
     new_accumulator,
+    release_if,
     start_pv,
     take_queries,
     wait_for_block,
@@ -52,14 +53,15 @@ from surefoot.runtime.kernels.pipeline import (
 )
 from surefoot.runtime.kernels.swizzle import new_matrices
 
-_WG_ROWS, _ACCUMULATORS = gl.constexpr(CONSUMER_ROWS), gl.constexpr(ACCUMULATORS)
+_ACCUMULATORS = gl.constexpr(ACCUMULATORS)
 
 
 class WidePipelines(NamedTuple):
     items: Pipeline
     queries: Pipeline
     parts: gl.tuple
-    weights: Pipeline  # a use for each block, with P and the rows' rescale; then one with their sums and maxima
+    # A use for each block, with P and the rows' rescale; then one with their sums and maxima. With SWAP_AB, room for P.
+    weights: Pipeline | gl.shared_memory_descriptor
 
 
 @gluon.jit
@@ -71,8 +73,8 @@ def new_part_pipelines(dtype: gl.constexpr, C: HopperConstants) -> gl.tuple:
 @gluon.jit
 def new_weights_pipeline(dtype: gl.constexpr, C: HopperConstants) -> Pipeline:
     """One stage is enough: the accumulators move it to their registers."""
-    by_row = gl.allocate_shared_memory(gl.float32, [2, _WG_ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return new_pipeline((new_matrices(dtype, 1, _WG_ROWS, C.BLOCK_N), by_row), 1, 1, _ACCUMULATORS)
+    by_row = gl.allocate_shared_memory(gl.float32, [2, C.BLOCK_M], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return new_pipeline((new_matrices(dtype, 1, C.BLOCK_M, C.BLOCK_N), by_row), 1, 1, _ACCUMULATORS)
 
 
 @gluon.jit
@@ -93,12 +95,12 @@ def score(
     matrices, by_row = inputs.weights.data
     while item.partials > 0:
         consumer_release(inputs.items, done.items)
-        span, params = span_of(item.tile, C), params_of(item, scale, mask_args, to, C)
+        span, params = item.span, params_of(item, scale, mask_args, to, accumulator_layout(C.BLOCK_N), C)
         queries, stats = take_queries(inputs.queries, done.items, 0, C), empty_stats(new_accumulator(C.BLOCK_N))
         for block in range(span.blocks):
             n = done.blocks + block
-            qk = _products_with_keys(queries, inputs.parts, n * uses, uses > 1, C)
-            mbarrier.arrive(inputs.queries.empty.index(0), pred=block == span.blocks - 1)
+            qk = products_with_keys(queries, inputs.parts, n * uses, uses > 1, C)
+            release_if(inputs.queries, done.items, block == span.blocks - 1)
 
             raw = masked_scores(qk, params, span.origin - item.tile.kv_start + block * C.BLOCK_N, C)
             stats, factors, rescale = next_row_max(raw, params.factor, stats)
@@ -111,15 +113,17 @@ def score(
 
 
 @gluon.jit
-def _products_with_keys(
+def products_with_keys(
     queries: gl.tuple, parts: gl.tuple, n: gl.tensor, releases: gl.tensor, C: HopperConstants
 ) -> gl.tensor:
-    qk, pieces = new_accumulator(C.BLOCK_N), parts[0].data + parts[1].data + parts[2].data + parts[3].data
-    keys = operands(pieces, stage_of(parts[0], n), C.HEAD_DIM)
+    """Each part is multiplied as soon as it is there. With SWAP_AB the result is transposed."""
+    qk = new_accumulator(C.BLOCK_M if C.SWAP_AB else C.BLOCK_N)
+    keys = operands(parts[0].data + parts[1].data + parts[2].data + parts[3].data, stage_of(parts[0], n), C.HEAD_DIM)
     for piece in gl.static_range(len(keys)):
         if piece < len(parts):
             wait_for_block(parts[piece], n, C)
-        qk = warpgroup_mma(queries[piece], keys[piece].permute((1, 0)), qk, use_acc=piece > 0, is_async=True)
+        a, b = (keys[piece], queries[piece]) if C.SWAP_AB else (queries[piece], keys[piece])
+        qk = warpgroup_mma(a, b.permute((1, 0)), qk, use_acc=piece > 0, is_async=True)
     qk = warpgroup_mma_wait(0, deps=[qk])
     if releases:
         for part in gl.static_range(len(parts)):
@@ -140,7 +144,7 @@ def accumulate(
     item = peek_item(inputs.items, done.items)  # and taken for the epilogue: the loop has no registers for it
     pdl_wait(C.PDL)
     while item.partials > 0:
-        span, accs = span_of(item.tile, C), (new_accumulator(COLUMNS), new_accumulator(COLUMNS))
+        span, accs = item.span, (new_accumulator(COLUMNS), new_accumulator(COLUMNS))
         for block in range(span.blocks):
             n = done.blocks + block
             p, rescale = _receive(inputs.weights, n + done.items, matrices.index(0), OPERAND, by_row.index(0), BY_ROW)
@@ -149,7 +153,7 @@ def accumulate(
         done = Progress(done.items + 1, done.blocks + span.blocks)
         sent = done.blocks + done.items - 1
         row_sum, row_max = _receive(inputs.weights, sent, by_row.index(0), BY_ROW, by_row.index(1), BY_ROW)
-        for own in gl.static_range(len(accs)):
+        for own in gl.static_range(len(accs)):  # one by one, since they are not neighbours
             state = SoftmaxState((accs[own],), row_sum, row_max)
             epilogue(state, (RANK + own * _ACCUMULATORS) * COLUMNS, scale_of(v_scale), item, 0, to, C)
         item = peek_item(inputs.items, done.items)
@@ -159,6 +163,16 @@ def accumulate(
 def _add_values(
     accs: gl.tuple, p: gl.tensor, parts: gl.tuple, n: gl.tensor, span: Span, block: gl.tensor, C: HopperConstants
 ) -> gl.tuple:
+    first, second = start_pv(p, take_values(parts, n, span, block, C), accs, True)
+    first = warpgroup_mma_wait(1, deps=[first])
+    consumer_release(parts[0], n)
+    second = warpgroup_mma_wait(0, deps=[second])
+    consumer_release(parts[1], n)
+    return first, second
+
+
+@gluon.jit
+def take_values(parts: gl.tuple, n: gl.tensor, span: Span, block: gl.tensor, C: HopperConstants) -> gl.tuple:
     start, stop = span.start - span.origin, span.stop - span.origin
     for own in gl.static_range(len(parts)):
         wait_for_block(parts[own], n, C)
@@ -166,12 +180,7 @@ def _add_values(
             zero_out_of_range_rows(parts[own], n, start, start, stop, C)
         if block == span.blocks - 1:
             zero_out_of_range_rows(parts[own], n, stop, 0, stop, C)
-    first, second = start_pv(p, [part.data[0].index(stage_of(part, n)) for part in parts], accs, True)
-    first = warpgroup_mma_wait(1, deps=[first])
-    consumer_release(parts[0], n)
-    second = warpgroup_mma_wait(0, deps=[second])
-    consumer_release(parts[1], n)
-    return first, second
+    return [part.data[0].index(stage_of(part, n)) for part in parts]
 
 
 @gluon.jit
