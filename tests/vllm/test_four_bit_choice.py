@@ -20,7 +20,7 @@ pytestmark = checkpoints.NEEDS_4_BITS
         (8, "MODELOPT_NVFP4", "VLLM_BATCH_INVARIANT=1", None),
         (10, "AWQ", None, "not tuned"),
         (10, "AWQ", "VLLM_BATCH_INVARIANT=1", None),
-        (12, "PLAIN_MXFP4", "VLLM_BATCH_INVARIANT=1", "tensor cores for MXFP4"),
+        (12, "PLAIN_MXFP4", "VLLM_BATCH_INVARIANT=1", "tensor cores for FP4"),
     ],
 )
 def test_a_linear_layer(monkeypatch, major, layout, setting, reason):

@@ -5,6 +5,9 @@ import random
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
+from tests.support import HAS_HOPPER
 from tests.vllm import engine, test_takeover
 from tests.vllm.test_experts import with_experts
 from tests.vllm.test_generation import KERNELS, largest_error, miniature
@@ -42,11 +45,37 @@ def test_deepseek_v3_on_the_kernels(tmp_path):
 def test_deepseek_v2_with_the_whole_decoder(tmp_path):
     """Like DeepSeek V2-Lite, it does not compress q."""
     experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "num_key_value_heads": 4}
-    model = test_takeover.miniature(tmp_path, "deepseek_v2", **SIZES | experts, q_lora_rank=None)
+    model = test_takeover.miniature(
+        tmp_path, "deepseek_v2", **SIZES | experts, q_lora_rank=None, n_group=1, topk_group=1
+    )
     results, log = served(tmp_path, **WHOLE)
     assert largest_error(model, PROMPTS, results) < TOLERANCES[(engine.ARGUMENTS | WHOLE)["dtype"]]
     assert "attention layers (2)" in log
+    assert ("MLA's products with the latent (2)" in log) == engine.HAS_GPU
     assert "layers of experts (2)" in log
+    assert "RoPEs of MLA (2)" in log
+    assert "torch.compile took" not in log
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "kimi_k2"])
+def test_v3_and_kimi_with_yarn_and_the_whole_decoder(tmp_path, model_type):
+    """Kimi K2 is V3 under another name. Both stretch their positions, for which vLLM has a RoPE of its own."""
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 10000.0}
+    yarn |= {"mscale": 1.0, "mscale_all_dim": 1.0}
+    model = deepseek(tmp_path, first_k_dense_replace=1, rope_parameters=yarn, max_position_embeddings=512)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": model_type}))
+    results, log = served(tmp_path, **WHOLE)
+    assert largest_error(model, PROMPTS, results) < TOLERANCES[(engine.ARGUMENTS | WHOLE)["dtype"]]
+    assert "RoPEs of MLA (2)" in log
+    assert "torch.compile took" not in log
+
+
+def test_a_few_tokens_go_into_the_latent_s_space_and_out_of_it_on_our_kernels(tmp_path):
+    model, options = deepseek(tmp_path, num_hidden_layers=1), WHOLE | STEPS | {"dtype": "float16"}
+    (results,), log = engine.run(tmp_path, [REQUESTS[1:2]], KERNELS, **options)
+    assert largest_error(model, PROMPTS[1:2], results) < TOLERANCES["float16"]
+    assert "MLA's products with the latent (1)" in log
 
 
 def test_a_drafter_without_mla_gets_the_other_backend(tmp_path):
@@ -63,6 +92,16 @@ def test_an_fp8_cache_changes_the_logprobs_only_a_little(tmp_path):
     model, chosen = deepseek(tmp_path, initializer_range=0.03), slice(0 if engine.HAS_GPU else 1, None)
     (results,), _ = engine.run(tmp_path, [REQUESTS[chosen]], **STEPS, kv_cache_dtype="fp8")
     assert 1e-4 < largest_error(model, PROMPTS[chosen], results) < 0.15
+
+
+@pytest.mark.skipif(not HAS_HOPPER, reason="needs an sm90 GPU")
+def test_an_fp8_latent_stays_vllm_s_in_a_model_that_is_not_compiled(tmp_path):
+    model = deepseek(tmp_path, initializer_range=0.03, num_attention_heads=16, num_key_value_heads=16)
+    options = WHOLE | STEPS | {"dtype": "bfloat16", "kv_cache_dtype": "fp8", "block_size": 64}
+    (results,), log = engine.run(tmp_path, [REQUESTS], **options)
+    assert largest_error(model, PROMPTS, results) < TOLERANCES["bfloat16"]
+    assert "RoPEs of MLA (2)" in log
+    assert "attention layers" not in log
 
 
 def test_with_batch_invariance_a_long_prompt_has_the_bits_of_its_chunks(tmp_path):

@@ -53,7 +53,7 @@ def assert_like_transformers(model, folder, env=None, **arguments):
     return log
 
 
-@pytest.mark.parametrize("family", sorted(UNCOMPILED_FAMILIES - set(WITH_EXPERTS)))
+@pytest.mark.parametrize("family", sorted(UNCOMPILED_FAMILIES - {*WITH_EXPERTS, "deepseek_v2", "kimi_k2"}))
 def test_a_family_that_is_not_compiled_is_wholly_ours(tmp_path, family):
     options = {"dtype": "bfloat16"} if engine.HAS_GPU and "gemma" in family else {}  # vLLM refuses them float16
     log = assert_like_transformers(

@@ -15,7 +15,7 @@ from surefoot.devices import Gpu
 from surefoot.errors import InputError
 from surefoot.ops import operator_of
 from surefoot.ops.limits import Limits
-from surefoot.ops.model import Model, Weights
+from surefoot.ops.model import Model
 
 if TYPE_CHECKING:
     from surefoot.ops.attention.exports import AttentionSpec
@@ -32,6 +32,7 @@ UNCOMPILED_FAMILIES = frozenset(
     (
         *("gemma", "gemma2", "gemma3_text", "llama", "mistral", "phi3", "qwen2", "qwen3"),
         *("glm4_moe", "gpt_oss", "mixtral", "nemotron_h", "qwen3_moe"),
+        *("deepseek_v2", "deepseek_v3", "kimi_k2"),
     )
 )
 
@@ -46,14 +47,15 @@ def is_covered(model_type: str, dtype: torch.dtype) -> bool:
     return model_type in UNCOMPILED_FAMILIES and dtype != torch.float32
 
 
-def why_four_bits_stay(weights: Weights, model: Model, gpu: Gpu | None, is_backend_named: bool) -> str | None:
-    """Why the plugin leaves 4-bit layers of a format that it knows to vLLM. With no GPU to go by, it is an H100."""
-    major = gpu.capability // 10 if gpu and gpu.capability else _HOPPER
-    if weights is Weights.FLOAT4 and major >= _FIRST_WITH_FP4:
-        return "This GPU has tensor cores for FP4"
-    if major == _HOPPER or model.batch_invariant or is_backend_named:
-        return None
-    return "Surefoot's 4-bit kernels are not tuned for this GPU"
+def why_four_bits_stay(is_float: bool, major: int, is_asked_for: bool) -> str | None:
+    """Why the plugin leaves 4-bit layers to vLLM on a GPU of this major capability.
+
+    Only sm90 has kernels of its own. The portable ones are not known to beat vLLM's, so they must be asked for: by
+    naming their backend, or by batch invariance.
+    """
+    if is_float and major >= _FIRST_WITH_FP4:
+        return "this GPU has tensor cores for FP4"
+    return None if major == _HOPPER or is_asked_for else "Surefoot's 4-bit kernels are not tuned for this GPU"
 
 
 def why_attention_stays(spec: "AttentionSpec", gpu: Gpu) -> str | None:

@@ -148,8 +148,9 @@ def _left_in_any_shape(
     kinds: frozenset[Weights], setting: settings.Setting[str], model: Model, gpu: Gpu | None
 ) -> dict[Weights, str]:
     """The kinds of layer that stay vLLM's, each with the reason."""
-    is_named = bool(_named_backend(setting))
-    reasons = {kind: why_four_bits_stay(kind, model, gpu, is_named) for kind in _FOUR_BIT}
+    is_asked_for = model.batch_invariant or bool(_named_backend(setting))
+    major = ((gpu and gpu.capability) or _HOPPER.capability) // 10
+    reasons = {kind: why_four_bits_stay(kind is Weights.FLOAT4, major, is_asked_for) for kind in _FOUR_BIT}
     return {kind: why for kind, why in (reasons | {Weights.OTHER: _NOT_SERVED}).items() if why and kind in kinds}
 
 
@@ -196,4 +197,4 @@ def _linear_layers(left: Mapping[Weights, str], model: Model, gpu: Gpu | None) -
 
 
 def _reasons(left: Mapping[Weights, str]) -> str:
-    return ". ".join(dict.fromkeys(left.values()))
+    return ". ".join(reason[0].upper() + reason[1:] for reason in dict.fromkeys(left.values()))

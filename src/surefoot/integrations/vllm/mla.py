@@ -1,10 +1,11 @@
 """MLA under vLLM. Short queries attend to the latent cache itself; longer ones are `mla_prefill`'s."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.forward_context import get_forward_context
@@ -96,6 +97,13 @@ class MlaBuilder(MLACommonMetadataBuilder):
         return _Decodes(block_table_tensor, seq_lens_device, None, Step(batch))
 
 
+class _Views(NamedTuple):
+    """Of one latent cache. V is its compressed columns in both."""
+
+    whole: KVCache
+    parts: KVCache  # K is only the rotated columns
+
+
 class MlaImpl(MLACommonImpl):
     """vLLM multiplies the queries into the latent's space, and the results out of it."""
 
@@ -112,6 +120,7 @@ class MlaImpl(MLACommonImpl):
         self.planner = planner_for(spec, config)
         if not envs.VLLM_BATCH_INVARIANT:  # with it, every token attends to the latent
             mla_prefill.make_default(config)
+        self._views = WeakTensorKeyDictionary()  # as in `SurefootImpl`
         sampler.install()
 
     def do_kv_cache_update(
@@ -119,7 +128,7 @@ class MlaImpl(MLACommonImpl):
     ) -> None:
         tokens = slots.shape[0]  # the keys may be padded for a graph
         if tokens and kv_cache.numel():
-            parts = self._cache_of(kv_cache, scale, keys=slice(self.kv_lora_rank, None))
+            parts = self._views_of(kv_cache, scale).parts
             parts.append(rotated[:tokens].view(tokens, 1, -1), compressed[:tokens, None], slots)
 
     def forward_mqa(
@@ -127,13 +136,18 @@ class MlaImpl(MLACommonImpl):
     ) -> tuple[Tensor, None]:
         attention = self.planner.ready_for(attn_metadata.decode.step, get_forward_context())
         q = torch.cat(q, dim=-1) if isinstance(q, tuple) else q
-        return attention(q, self._cache_of(kv_cache, layer._k_scale), scale=self.scale), None
+        return attention(q, self._views_of(kv_cache, layer._k_scale).whole, scale=self.scale), None
 
-    def _cache_of(self, kv_cache: Tensor, scale: Tensor, keys: slice = slice(None)) -> KVCache:
+    def _views_of(self, kv_cache: Tensor, scale: Tensor) -> _Views:
         """``kv_cache`` is ``[blocks, block_size, head_size]``. fp8 may come as bytes."""
-        latent = kv_cache.view(self.planner.attention.spec.cache_dtype)[:, :, None]
-        both = scale if latent.itemsize == 1 else None
-        return KVCache(latent[..., keys], latent[..., : self.kv_lora_rank], k_scale=both, v_scale=both)
+        views: _Views | None = self._views.get(kv_cache)
+        if views is None:
+            latent = kv_cache.detach().view(self.planner.attention.spec.cache_dtype)[:, :, None]
+            compressed, rotated = latent.tensor_split([self.kv_lora_rank], -1)
+            both = scale if latent.itemsize == 1 else None
+            views = _Views(*(KVCache(k, compressed, k_scale=both, v_scale=both) for k in (latent, rotated)))
+            self._views[kv_cache] = views
+        return views
 
 
 def _latent_spec(heads: int, head_size: int, latent: int, dtype: torch.dtype, kv_cache_dtype: str) -> AttentionSpec:

@@ -34,7 +34,8 @@ class SmallOperators(Operator[ElementwiseSpec, Samples]):
         for layer, count in model.attention.items():
             specs[ElementwiseSpec(operation=NORM, dtype=model.dtype, width=NORM_WIDTHS[0])] += count
             specs[ElementwiseSpec(operation=SILU, dtype=model.dtype)] += count
-            rope = ElementwiseSpec(operation=ROPE, dtype=model.dtype, width=layer.head_dim, kv_dtype=model.kv_dtype)
+            width, kv_dtype = (model.latent.rope_dim, None) if model.latent else (layer.head_dim, model.kv_dtype)
+            rope = ElementwiseSpec(operation=ROPE, dtype=model.dtype, width=width, kv_dtype=kv_dtype)
             if not why_no_kernel(rope):
                 specs[rope] += count
         for other in model.also:

@@ -9,12 +9,23 @@ from vllm.model_executor.layers.attention import MMEncoderAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
+from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.model_executor.models.utils import PPMissingLayer
 
 from surefoot.integrations.vllm.layer import SurefootImpl
 from surefoot.integrations.vllm.mla import MlaImpl
-from surefoot.integrations.vllm.takeover import blocks, experts, linear, mamba, recognition, routing, small, towers
+from surefoot.integrations.vllm.takeover import (
+    blocks,
+    experts,
+    latent,
+    linear,
+    mamba,
+    recognition,
+    routing,
+    small,
+    towers,
+)
 from surefoot.integrations.vllm.takeover.report import Report, Verdict
 
 
@@ -30,6 +41,8 @@ def take_over(model: nn.Module, vllm_config: Any) -> Report:
         elif isinstance(module, AttentionLayerBase):
             if isinstance(getattr(module, "impl", None), (SurefootImpl, MlaImpl)):
                 report.served["attention layers"] += 1
+                if isinstance(module.impl, MlaImpl) and latent.take_over(module, vllm_config):
+                    report.served["MLA's products with the latent"] += 1
             else:
                 is_mamba = isinstance(module, MambaMixer2)
                 report.leave(
@@ -45,6 +58,8 @@ def take_over(model: nn.Module, vllm_config: Any) -> Report:
                 report.served["attention layers of towers"] += 1
         elif hasattr(module, "routed_experts") and hasattr(module, "router"):
             _take_experts(name, module, model.get_submodule(name.rpartition(".")[0]), vllm_config, report)
+        elif isinstance(module, MultiHeadLatentAttentionWrapper) and module.rotary_emb is not None:
+            _take_small(f"{name}'s RoPE", module.rotary_emb, "RoPEs of MLA", is_compiled, report)
         elif isinstance(module, CustomOp) and (kind := small.kind_of(module)):
             _take_small(name, module, kind, is_compiled, report)
     if not is_compiled:

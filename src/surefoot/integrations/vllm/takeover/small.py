@@ -1,16 +1,17 @@
-"""vLLM's norms and gated activations on ours. Each of its custom operators calls one replaceable method."""
+"""vLLM's norms, gated activations and MLA's RoPE on ours. Each of its custom operators calls one replaceable method."""
 
 import functools
 from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.model_executor.layers import activation, layernorm
+from vllm.model_executor.layers import activation, layernorm, rotary_embedding
 
 from surefoot.integrations.vllm.takeover import linear
-from surefoot.ops.elementwise.exports import GatedActivation, RMSNorm
+from surefoot.ops.elementwise.exports import GatedActivation, RMSNorm, Rope
 
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
+_ROPES = rotary_embedding.RotaryEmbedding, rotary_embedding.DeepseekScalingRotaryEmbedding
 
 
 class Norm:
@@ -52,6 +53,22 @@ class Activation:
         return ours(*x.chunk(2, 1), round_for=None if feeds is None else linear.linear_of(feeds, x.dtype))
 
 
+class Rotation:
+    """MLA rotates a slice of each head, so its RoPE is not among `blocks`. It works in place, as vLLM's own may."""
+
+    def __init__(self, module: Any) -> None:
+        self._module, self._theirs = module, module._forward_method
+        module.cos_sin_cache = module.cos_sin_cache.to(module.dtype)  # FlashInfer would have it in float32
+
+    def __call__(self, positions: Tensor, q: Tensor, k: Tensor | None = None, *others: Any, **options: Any) -> Any:
+        module = self._module
+        if k is None or q.ndim != 3 or others or options:  # vLLM shares the module among all layers that are alike
+            return self._theirs(positions, q, k, *others, **options)
+        cos, sin = module.cos_sin_cache.chunk(2, 1)
+        _rope(module.head_size, not module.is_neox_style, q.dtype, q.device)(q, k, cos, sin, positions)
+        return q, k
+
+
 def kind_of(module: Any) -> str | None:
     """For the log. None for the operators that are neither."""
     name = type(module).__name__
@@ -69,15 +86,17 @@ def take_over(module: Any) -> str | None:
         module._forward_method = Activation("silu")
     elif computes_as(module, activation.GeluAndMul):
         module._forward_method = Activation(_GELUS[module.approximate])
+    elif any(computes_as(module, kind) for kind in _ROPES):
+        module._forward_method = Rotation(module)
     else:
         return f"it has no kernel for this {type(module).__name__}"
     return None
 
 
 def ours(module: Any) -> Any:
-    """The module's `Norm` or `Activation`, or None."""
+    """The module's `Norm`, `Activation` or `Rotation`, or None."""
     method = getattr(module, "_forward_method", None)
-    return method if isinstance(method, (Norm, Activation)) else None
+    return method if isinstance(method, (Norm, Activation, Rotation)) else None
 
 
 def computes_as(module: Any, kind: Any) -> bool:
@@ -93,3 +112,8 @@ def _by_heads(x: Tensor) -> Tensor:
 @functools.cache
 def _activation(name: str, dtype: torch.dtype, device: torch.device) -> GatedActivation:
     return GatedActivation(name, dtype=dtype, device=device)
+
+
+@functools.cache
+def _rope(head_dim: int, interleaved: bool, dtype: torch.dtype, device: torch.device) -> Rope:
+    return Rope(head_dim, interleaved=interleaved, dtype=dtype, device=device)

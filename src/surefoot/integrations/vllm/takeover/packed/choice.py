@@ -14,13 +14,13 @@ from vllm.platforms import current_platform
 
 from surefoot import settings
 from surefoot.deploy.schemes import INT4_GROUP_MULTIPLE
+from surefoot.deploy.servers import why_four_bits_stay
 from surefoot.integrations.vllm.takeover import linear as any_linear
 from surefoot.integrations.vllm.takeover.packed import experts, linear, methods
 from surefoot.integrations.vllm.takeover.packed.layouts import INT4, Layout
 from surefoot.integrations.vllm.takeover.packed.unbound import replaced, without_kernels
 from surefoot.integrations.vllm.takeover.report import Verdict
 
-_FIRST_WITH_FP4 = 10
 #: Packages of ``vllm.models`` whose own code reads a 4-bit layer's tensors.
 _BOUND_TO_LAYOUTS = (
     *("deepseek_v4", "deepseek_v41", "ergo", "flint", "glm5next", "hy_v4", "inkling", "inkling2", "kimi_k3"),
@@ -64,16 +64,13 @@ def _has_experts(layer: Any) -> bool:
 
 
 def _why_not_here(layer: Any, layout: Layout, vllm_config: Any) -> str | None:
-    """Only sm90 has kernels of its own. The portable ones are not known to beat vLLM's."""
     if vllm_config.device_config.device.type == "cpu":
         return None
     major = current_platform.get_device_capability().major if current_platform.is_cuda() else 0
-    if major >= _FIRST_WITH_FP4 and layout.format != INT4:
-        return f"this GPU has tensor cores for {layout.format}"
-    setting = settings.EXPERTS if _has_experts(layer) else settings.LINEAR
-    if major == 9 or envs.VLLM_BATCH_INVARIANT or setting.get() != "auto":
-        return None
-    return f"its 4-bit kernels are not tuned for this GPU; {setting.name}=triton uses them"
+    setting, is_float = settings.EXPERTS if _has_experts(layer) else settings.LINEAR, layout.format != INT4
+    reason = why_four_bits_stay(is_float, major, envs.VLLM_BATCH_INVARIANT or setting.get() != "auto")
+    can_be_asked_for = reason and not why_four_bits_stay(is_float, major, is_asked_for=True)
+    return f"{reason}; {setting.name}=triton uses them" if can_be_asked_for else reason
 
 
 def _why_not(layer: Any, layout: Layout, group: int | None, vllm_config: Any) -> str | None:
