@@ -45,7 +45,7 @@ def environment(**changes):
     return values | changes
 
 
-def start(model, rounds, env=None, **arguments):
+def start(model, rounds, env=None, program=__file__, **arguments):
     """Each round is a list of (prompt's token ids, SamplingParams' arguments), or else a call on the engine.
 
     That is a dict of a method's name and its arguments. Under "lora" it names the adapter for the later rounds.
@@ -53,7 +53,7 @@ def start(model, rounds, env=None, **arguments):
     """
     job = json.dumps({"arguments": {"model": str(model)} | ARGUMENTS | arguments, "rounds": rounds})
     env = environment(**{"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | (env or {}))
-    command = [sys.executable, "-P", __file__]
+    command = [sys.executable, "-P", program]
     # Not a pipe, whose reader would also wait for any process that vLLM leaves behind.
     with tempfile.NamedTemporaryFile("w+", prefix="vllm-", suffix=".log") as log:
         process = subprocess.run(command, input=job, env=env, text=True, timeout=900, stdout=log, stderr=log)

@@ -46,9 +46,9 @@ class Add(engine.Elementwise):
     def __init__(self, dtype: torch.dtype, device: DeviceLike) -> None:
         super().__init__(ElementwiseSpec(operation=ADD, dtype=dtype), resolve(device), "auto")
 
-    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor, out: Tensor | None = None) -> Tensor:
         self._check("x", x, ("tokens", "width"))
         self._check("residual", residual, x.shape)
-        out = self._result("out", None, x)
+        out = self._result("out", out, x)
         engine.pairwise(self._key, x, residual, out)
         return out
