@@ -16,7 +16,7 @@ LM_EVAL := $(VENVS)/.venv-lm-eval
 OLDEST := $(VENVS)/.venv-oldest
 VLLM_OLDEST := $(VENVS)/.venv-vllm-oldest
 
-.PHONY: demo test test-vllm test-vllm-oldest test-lm-eval test-oldest test-install test-catalogue lint
+.PHONY: demo test test-vllm test-vllm-oldest test-lm-eval test-oldest test-install test-releases test-catalogue lint
 
 demo: .venv/installed
 	$(BIN)/surefoot generate "$$PROMPT"
@@ -46,6 +46,10 @@ test-oldest: $(OLDEST)/installed
 # Installs a wheel of the checkout, and its last commit by git URL, and runs the commands from elsewhere.
 test-install: .venv/installed
 	$(BIN)/pytest tests/installation.py $(ARGS)
+
+# Runs each release's programs on the checkout, and opens what that release's own code stores. It needs git's history.
+test-releases: .venv/installed
+	$(BIN)/pytest tests/releases.py $(ARGS)
 
 # On a GPU: compiles the bundle of --all, and serves random models from it alone.
 test-catalogue: .venv/installed
