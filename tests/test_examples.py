@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support import HAS_GPU
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -21,6 +23,12 @@ def test_the_decode_loop_replays_a_graph_or_says_that_it_cannot(capsys):
     output = capsys.readouterr().out
     assert output.startswith("Decoding in a CUDA graph" if HAS_GPU else "There is no GPU")
     assert output.count("matches PyTorch") == 3
+
+
+@pytest.mark.parametrize(("name", "layers"), [("quantized_linear.py", 2), ("experts.py", 1)])
+def test_the_layers(name, layers, capsys):
+    runpy.run_path(str(EXAMPLES / name))
+    assert capsys.readouterr().out.count("matches PyTorch") == layers
 
 
 def test_autotune_tunes_when_asked(tmp_path):
