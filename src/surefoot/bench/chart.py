@@ -4,11 +4,15 @@ import importlib.util
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from surefoot.bench.report import rivals_in, speed_up
 from surefoot.bench.runner import Result
 from surefoot.errors import InputError, SurefootError
 from surefoot.ops.benchmark import OURS
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _FORMATS = (".svg", ".png", ".pdf")
 _MARKERS = "osD^v<>P"
@@ -29,7 +33,6 @@ def require_drawable(path: Path, rivals: Sequence[str]) -> None:
 
 
 def draw(results: Sequence[Result], path: Path, device: str) -> None:
-    from matplotlib import rc_context
     from matplotlib.figure import Figure
     from matplotlib.ticker import FixedLocator
 
@@ -51,6 +54,12 @@ def draw(results: Sequence[Result], path: Path, device: str) -> None:
     axes.grid(color="0.9")
     axes.spines[:].set_visible(False)
     figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    save(figure, path)
+
+
+def save(figure: "Figure", path: Path) -> None:
+    from matplotlib import rc_context
+
     try:
         with rc_context({"svg.fonttype": "none", "svg.hashsalt": OURS}):
             figure.savefig(path, dpi=150)
