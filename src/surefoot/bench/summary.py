@@ -15,7 +15,7 @@ from rich.table import Table
 
 from surefoot.bench import report, workloads
 from surefoot.bench.runner import Result, Timing
-from surefoot.ops.benchmark import OURS, Workload
+from surefoot.ops.benchmark import OURS
 
 _INVARIANT = f"{OURS}-invariant"
 _WORST_CASES = 10
@@ -39,7 +39,7 @@ def print_summaries(results: Sequence[Result], to_stderr: bool = False) -> None:
             console.print(_LEGEND, _means("group" if by_group else "tokens", rows), sep="\n")
         compared = sorted(filter(_speed_up, timed), key=lambda result: _speed_up(result) or 0)
         if compared:
-            console.print(*_slowest(compared, suite.workloads[0]), sep="\n")
+            console.print(*_slowest(compared, suite.cliff), sep="\n")
 
 
 def read(lines: Iterable[str]) -> Iterator[Result]:
@@ -66,9 +66,9 @@ def _means(first_heading: str, rows: dict[str, list[Result]]) -> Table:
     return table
 
 
-def _slowest(results: Sequence[Result], workload: Workload) -> Iterator[str | Table]:
-    """Of results that begin with the slowest: a few, or all past the ``cliff`` of a suite whose workloads have one."""
-    if cliff := getattr(workload, "cliff", None):
+def _slowest(results: Sequence[Result], cliff: float | None) -> Iterator[str | Table]:
+    """Of results that begin with the slowest: a few, or all past the suite's ``cliff``."""
+    if cliff:
         slow = [result for result in results if _times(result)[OURS] > cliff * min(_rivals_times(result).values())]
         yield f"\n{len(slow)} of {len(results)} cases take over {cliff} times as long as the fastest rival, in µs."
     else:

@@ -58,3 +58,4 @@ class Suite(NamedTuple):
     on_request: bool = False  # it runs only when a pattern begins with the first word of its group's name
     effort: Callable[[Any], Effort] = lambda _: Effort()  # given a workload
     summary_row: Callable[[Any], str] | None = None  # given a workload: the label of those that it is averaged with
+    cliff: float | None = None  # a time relative to the fastest rival's, above which the summary names a case

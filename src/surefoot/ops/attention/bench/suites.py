@@ -33,5 +33,6 @@ SUITES = (
         on_request=True,
         effort=lambda _: Effort(repeats=5, host_time=False),
         summary_row=_by_group,
+        cliff=1.05,
     ),
 )

@@ -33,7 +33,6 @@ class AttentionWorkload:
     v_head_dim: int | None = None
     latent: bool = False  # V is K's first columns, as in MLA
     v_offset: int = 0  # columns that lie before V's in each head, where V is a slice of a projection's output
-    cliff: float | None = None  # a time relative to the fastest rival's, above which the summary names the case
 
     @property
     def value_dim(self) -> int:
@@ -112,7 +111,6 @@ def speculative() -> list[AttentionWorkload]:
             (ratio * kv_heads, kv_heads, 128),
             ((batch, new, context), *beside),
             like_vllm=True,
-            cliff=1.05,
         )
         for kind, beside in _BESIDE_DRAFTS.items()
         for ratio, kv_heads in _DRAFT_KV_HEADS.items()

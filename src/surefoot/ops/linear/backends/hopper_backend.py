@@ -13,7 +13,7 @@ from surefoot.ops.linear.backends.hopper_tiles import HopperTile, step_columns, 
 from surefoot.ops.linear.backends.kernel_backend import KernelBackend
 from surefoot.ops.linear.backends.kernel_call import Kernels, Launch, Rows
 from surefoot.ops.linear.backends.plans import Plan
-from surefoot.ops.linear.backends.variants import KERNELS, decoder_constants, element_of, gemm_parameters
+from surefoot.ops.linear.backends.variants import KERNELS, as_tma_reads, decoder_constants, element_of, gemm_parameters
 from surefoot.ops.linear.kernels.hopper.arguments import MMA_ROWS, STORE_COLUMNS, HopperConstants, Maps
 from surefoot.ops.linear.spec import E4M3, LinearSpec
 from surefoot.runtime.backends import Fit
@@ -102,9 +102,7 @@ class _HopperKernels(Kernels):
     def __init__(self, backend: KernelBackend, layer: Layer) -> None:
         super().__init__(backend, layer)
         spec, self._device = backend.spec, backend.device.index
-        values = layer.weight.values
-        if spec.packed:  # its steps lie one under another
-            values = values.view(element_of(spec)).flatten(0, 1)
+        values = as_tma_reads(layer.weight.values, spec)
         rows, columns = values.shape
         self._matrix = (values.data_ptr(), row_stride(values)), values.itemsize, rows, columns
         self._step = step_elements(spec)

@@ -53,6 +53,11 @@ def element_of(spec: LinearSpec) -> torch.dtype:
     return torch.int32 if spec.packing else spec.weight_dtype
 
 
+def as_tma_reads(values: torch.Tensor, spec: LinearSpec) -> torch.Tensor:
+    """A 4-bit weight's steps lie one under another, as if they were more rows, or more experts."""
+    return values.view(element_of(spec)).flatten(0, 1) if spec.packed else values
+
+
 def decoder_constants(spec: LinearSpec) -> dict[str, Any]:
     return dict(zip(("DECODER", "GROUP", "SCALE_WORDS"), spec.packed, strict=True)) if spec.packed else {}
 

@@ -55,7 +55,8 @@ class Experts:
         backend: str = "auto",
     ) -> None:
         self._arguments = {name: value for name, value in locals().items() if name != "self"}
-        spec = self._spec = _spec_of(w_in, w_out, top_k, activation, dtype, fp8_inputs, batch_invariant)
+        stacks = _stacks_of(w_in, w_out)
+        spec = self._spec = _spec_of(*stacks, top_k, activation, dtype, fp8_inputs, batch_invariant)
         self.w_in, self.w_out, self.top_k, self.dtype, self.device = w_in, w_out, spec.top_k, dtype, w_in.device
         if self.device.type == "meta":
             raise InputError("w_in is on meta, so it has no values; only Experts.workspace_needed takes such a one.")
@@ -63,12 +64,11 @@ class Experts:
         self.max_tokens = None if max_tokens is None else self._limit
         if max_tokens is None and workspace is not None:
             raise InputError("workspace is given, and max_tokens is None; give the most tokens that it must serve.")
-        w_in, w_out = packed_alike(w_in, w_out)
-        first = self._side(
-            w_in, ("bias_in", bias_in), static_scale("input_scale", input_scale, fp8_inputs, self.device)
-        )
+        scale = static_scale("input_scale", input_scale, fp8_inputs, self.device)
+        first = self._side(stacks[0], ("bias_in", bias_in), scale)
         scale = static_scale("intermediate_scale", intermediate_scale, fp8_inputs, self.device)
-        second, function = self._side(w_out, ("bias_out", bias_out), scale), _activation(activation, limit, interleaved)
+        second = self._side(stacks[1], ("bias_out", bias_out), scale)
+        function = _activation(activation, limit, interleaved)
         self._choices = spec.experts if expert_map is None else _length_of_map(expert_map, self.device)
         check_start_up()
         self._choice = engine.choose_backend(backend, spec, first.weight.values, second.weight.values)
@@ -100,7 +100,7 @@ class Experts:
         fp8_inputs: bool = False,
     ) -> int:
         """The ``workspace_bytes`` of such a layer, on any backend. The weights may be on the ``meta`` device."""
-        spec = _spec_of(w_in, w_out, top_k, activation, dtype, fp8_inputs, batch_invariant=False)
+        spec = _spec_of(*_stacks_of(w_in, w_out), top_k, activation, dtype, fp8_inputs, batch_invariant=False)
         return lay_out(spec, _most_tokens(max_tokens, spec)).size
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor | None = None) -> Tensor:
@@ -159,6 +159,15 @@ class Experts:
         return Side(weight._stored, bias, scale)
 
 
+def _stacks_of(w_in: Weight, w_out: Weight) -> tuple[Weight, Weight]:
+    for name, weight in (("w_in", w_in), ("w_out", w_out)):
+        if not isinstance(weight, Weight):
+            raise InputError(f"{name} is {checks.a_type(weight)}; it must be a Weight, such as Weight.dense(matrices).")
+        if len(weight.shape) != 3:
+            raise InputError(f"{name} has shape {list(weight.shape)}; it must have an axis of experts first.")
+    return packed_alike(w_in, w_out)
+
+
 def _spec_of(
     w_in: Weight,
     w_out: Weight,
@@ -168,11 +177,6 @@ def _spec_of(
     fp8_inputs: bool,
     batch_invariant: bool,
 ) -> ExpertsSpec:
-    for name, weight in (("w_in", w_in), ("w_out", w_out)):
-        if not isinstance(weight, Weight):
-            raise InputError(f"{name} is {checks.a_type(weight)}; it must be a Weight, such as Weight.dense(matrices).")
-        if len(weight.shape) != 3:
-            raise InputError(f"{name} has shape {list(weight.shape)}; it must have an axis of experts first.")
     if not isinstance(activation, str) or activation not in ACTIVATIONS:
         raise InputError(f"activation is {activation!r}; it must be one of {', '.join(ACTIVATIONS)}.")
     (experts, hidden, width), gated = w_out.shape, ACTIVATIONS[activation].kind == GATED
@@ -181,7 +185,7 @@ def _spec_of(
             f"w_in has shape {list(w_in.shape)}; with {activation} and a w_out of {list(w_out.shape)} it must be "
             f"{list(wanted)}."
         )
-    format, other = (format_of(each, fp8_inputs) for each in packed_alike(w_in, w_out))
+    format, other = (format_of(each, fp8_inputs) for each in (w_in, w_out))
     if (w_in.device, format) != (w_out.device, other):
         raise InputError(f"w_in is {w_in} and w_out is {w_out}; they must have one format and one device.")
     return ExpertsSpec(

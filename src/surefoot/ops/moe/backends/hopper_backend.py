@@ -8,7 +8,7 @@ from surefoot.devices import Gpu
 from surefoot.ops.linear.backends import hopper_backend as linear
 from surefoot.ops.linear.backends.base import row_stride
 from surefoot.ops.linear.backends.hopper_tiles import step_columns, step_elements
-from surefoot.ops.linear.backends.variants import decoder_constants, element_of
+from surefoot.ops.linear.backends.variants import as_tma_reads, decoder_constants, element_of
 from surefoot.ops.moe.backends.base import Layer, Mix
 from surefoot.ops.moe.backends.hopper_tiles import HopperTile, tiles_for
 from surefoot.ops.moe.backends.kernel_backend import KernelBackend
@@ -83,9 +83,8 @@ class _HopperKernels(Kernels):
     def __init__(self, backend: KernelBackend, layer: Layer) -> None:
         super().__init__(backend, layer)
         side = backend.spec.sides[0]
-        self._width, self._stacks = step_elements(side), [each.weight.values for each in (layer.first, layer.second)]
-        if side.packed:  # each step is a matrix of its own
-            self._stacks = [each.view(element_of(side)).flatten(0, 1) for each in self._stacks]
+        self._width = step_elements(side)
+        self._stacks = [as_tma_reads(each.weight.values, side) for each in (layer.first, layer.second)]
 
     def _maps(self, side: int, launch: Launch) -> tuple[bytes, ...]:
         values, weight = self._stacks[side], cast(Stack, self._sides[side]["weight"])

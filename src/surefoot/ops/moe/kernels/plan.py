@@ -35,7 +35,7 @@ def plan(
         slots, count = tl.arange(0, _FEW_SLOTS), routing.tokens * routing.top_k
         if not is_given(tiles.count):
             write_lone_tiles(tiles, slots, _experts_of(routing, slots), slots < count)
-        elif count <= _FEW_SLOTS:
+        elif C.COUNTS and C.PLACES and count <= _FEW_SLOTS:
             _place_few(routing, tiles, slots)
         else:
             if C.COUNTS:
