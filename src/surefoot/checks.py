@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy
@@ -125,6 +125,12 @@ def _a(kind: type, qualified: bool = True) -> str:
     return f"{'an' if name[0].lower() in 'aeio' else 'a'} {name}"
 
 
+def one_of(name: str, value: object, allowed: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in allowed:
+        raise InputError(f"{name} is {value!r}; it must be one of {', '.join(allowed)}.")
+    return value
+
+
 def _fits(found: Sequence[int], shape: Sequence[int | str]) -> bool:
     """A plain loop: this runs at every step, and a generator would take longer than all the other checks."""
     if len(found) != len(shape):
@@ -136,4 +142,4 @@ def _fits(found: Sequence[int], shape: Sequence[int | str]) -> bool:
 
 
 def _either(dtypes: Sequence[torch.dtype]) -> str:
-    return " or ".join(map(dtype_name, dtypes))
+    return " or ".join(map(dtype_name, dict.fromkeys(dtypes)))

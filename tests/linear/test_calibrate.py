@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from surefoot.ops.linear.backends.hopper_plans import cost_of, estimate, ranked_plans
-from surefoot.ops.linear.backends.hopper_tiles import DENSE, RATES, Pace
+from surefoot.ops.linear.backends.hopper_tiles import DENSE, RATES, Latency
 from surefoot.ops.linear.bench import calibrate, workloads
 from surefoot.ops.linear.bench.case import Cases
 from surefoot.ops.linear.spec import LinearSpec
@@ -16,13 +16,13 @@ from tests.support import HAS_HOPPER
 def test_it_finds_the_figures_of_another_gpu():
     draw = random.Random(0)
     rates = RATES._replace(memory=1.4 * RATES.memory)
-    paces = {tile: Pace(*(each * draw.uniform(0.6, 1.4) for each in pace)) for tile, pace in DENSE.items()}
+    latencies = {tile: Latency(*(each * draw.uniform(0.6, 1.4) for each in latency)) for tile, latency in DENSE.items()}
 
     def samples_of(workload):
         spec = LinearSpec(n=workload.matrix.n, k=workload.matrix.k, weight_dtype=torch.bfloat16)
         for plan in list(ranked_plans(spec, 132, workload.tokens, True))[:8]:
             cost = cost_of(plan, spec, 132, workload.tokens)
-            yield calibrate.Sample((plan.tile, DENSE[plan.tile]), cost, estimate(cost, paces[plan.tile], rates))
+            yield calibrate.Sample((plan.tile, DENSE[plan.tile]), cost, estimate(cost, latencies[plan.tile], rates))
 
     cases = [list(samples_of(each)) for each in workloads.cliffs()[::4] if each.matrix.format == workloads.BF16]
     assert max(case[0].us / min(each.us for each in case) for case in cases) > 1.1, "the table would do"

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from surefoot.ops.moe.backends.base import Chosen
+from surefoot.ops.moe.backends.base import TopK
 from surefoot.ops.moe.backends.plans import Load, Plan
 from tests.linear.case import MAIN_FORMATS, same_bits
 from tests.moe.case import Case
@@ -51,5 +51,5 @@ def test_on_every_tile(kernel_backend, form, tokens):
             launch = backend.launch_of(Plan(tile, programs), Load(tokens, 2, case.experts, case.experts), False)
             out = torch.full_like(x, torch.nan)
             experts._layer.workspace.fill_(0xFF)
-            experts._mix.launch(launch, x, Chosen(*routing), out)
+            experts._mix.launch(launch, x, TopK(*routing), out)
             assert same_bits(out, expected), (tile, programs)

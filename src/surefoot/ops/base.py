@@ -1,6 +1,7 @@
 """What an operator provides, so that bundles, `doctor`, `workspace`, tuning and the benchmark need not know it."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
@@ -41,8 +42,8 @@ Served = TypeVar("Served", bound=Server)
 class Operator(ABC, Generic[Spec, Served]):
     """``<name>/operator.py`` holds one, as ``OPERATOR``.
 
-    A *spec* is a frozen dataclass of numbers, switches and torch dtypes, which it checks. With the GPU, it decides the
-    kernels.
+    A *spec* is a frozen dataclass of numbers, switches, names and torch dtypes, which it checks. With the GPU, it
+    decides the kernels.
     """
 
     name: ClassVar[str]  # its folder's, and its key in a bundle's manifest
@@ -57,6 +58,12 @@ class Operator(ABC, Generic[Spec, Served]):
     @abstractmethod
     def specs_for(self, model: Model) -> Mapping[Spec, int]:
         """Those that the model needs, each with its number of layers. An InputError if it cannot be served."""
+
+    def _with_other_readings(self, specs: Counter[Spec], model: Model) -> Counter[Spec]:
+        """Adds the specs of the other ways in which the model may be run."""
+        for other in model.also:
+            specs |= Counter(self.specs_for(other))
+        return specs
 
     @abstractmethod
     def describe(self, spec: Spec) -> str: ...

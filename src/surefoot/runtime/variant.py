@@ -72,7 +72,7 @@ class Variant:
     module: str
     function: str
     parameters: Parameters
-    constants: Any  # a named tuple of numbers and switches, with a field PDL
+    constants: Any  # a named tuple of numbers, switches and strings, with a field PDL
     warps: int = 4
     stages: int = 1
     registers: int | None = None  # the most for each thread

@@ -24,3 +24,15 @@ def take_workspace(given: torch.Tensor | None, size: int, device: torch.device, 
     if given.data_ptr() % ALIGNMENT:
         raise WorkspaceError(f"workspace starts at {given.data_ptr():#x}; it must be aligned to {ALIGNMENT} bytes.")
     return given
+
+
+def layer_workspace(
+    given: torch.Tensor | None, size: int | None, device: torch.device, kind: str
+) -> torch.Tensor | None:
+    """For a `Linear` or `Experts`. One with no limit on its tokens has no ``size``, and no workspace."""
+    if size is not None:
+        need = f"this layer needs {size}. Allocate {kind}.workspace_needed(...), or lower max_tokens."
+        return take_workspace(given, size, device, need)
+    if given is not None:
+        raise InputError("workspace is given, and max_tokens is None; give the most tokens that it must serve.")
+    return None

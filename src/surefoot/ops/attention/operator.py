@@ -47,9 +47,7 @@ class Attention(Operator[AttentionSpec, PagedAttention]):
             specs[_spec_of(layer, model, page_size=None, causal=causal)] += count
         if model.tower:
             specs[_spec_of(model.tower, model, page_size=None, causal=False)] += 1
-        for other in model.also:
-            specs |= Counter(self.specs_for(other))
-        return specs
+        return self._with_other_readings(specs, model)
 
     def describe(self, spec: AttentionSpec) -> str:
         facts = {

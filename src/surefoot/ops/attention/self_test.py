@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from surefoot.ops.accuracy import relative_error
 from surefoot.ops.attention.api.cache import KVCache
 from surefoot.ops.attention.api.merge import merge_attention
 from surefoot.ops.attention.api.server import PagedAttention
@@ -51,8 +52,7 @@ def check_attention(attention: PagedAttention) -> str | None:
         out = attention(q, cache, lse=lse, sinks=None if sinks is None else sinks.to(device))
         merged, _ = merge_attention(out, lse, torch.zeros_like(out), lse)
         for name, found in (("attention", out), ("merge_attention", 2 * merged)):
-            error = float(((found.cpu().double() - expected).norm(dim=(1, 2)) / expected.norm(dim=(1, 2))).max())
-            if not error < _TOLERANCES[spec.dtype]:
+            if not (error := relative_error(found, expected)) < _TOLERANCES[spec.dtype]:
                 return f"the relative error of {name} is {error:.2g}, and rounding explains {_TOLERANCES[spec.dtype]}"
     return None
 

@@ -14,7 +14,7 @@ from surefoot import checks
 from surefoot.devices import Gpu
 from surefoot.ops.base import Buffer, Operator
 from surefoot.ops.elementwise.backends import BACKENDS
-from surefoot.ops.elementwise.backends.variants import NORM_WIDTHS, why_no_kernel
+from surefoot.ops.elementwise.backends.variants import NORM_WIDTHS, unsupported_reason
 from surefoot.ops.elementwise.catalogue import catalogue
 from surefoot.ops.elementwise.kernels.arguments import PAIRWISE, SILU
 from surefoot.ops.elementwise.self_test import Samples, check_samples
@@ -36,11 +36,9 @@ class SmallOperators(Operator[ElementwiseSpec, Samples]):
             specs[ElementwiseSpec(operation=SILU, dtype=model.dtype)] += count
             width, kv_dtype = (model.latent.rope_dim, None) if model.latent else (layer.head_dim, model.kv_dtype)
             rope = ElementwiseSpec(operation=ROPE, dtype=model.dtype, width=width, kv_dtype=kv_dtype)
-            if not why_no_kernel(rope):
+            if not unsupported_reason(rope):
                 specs[rope] += count
-        for other in model.also:
-            specs |= Counter(self.specs_for(other))
-        return specs
+        return self._with_other_readings(specs, model)
 
     def forms(self, spec: ElementwiseSpec) -> Sequence[ElementwiseSpec]:
         if spec.operation == NORM:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from surefoot.ops.accuracy import relative_error
 from surefoot.ops.attention.api.cache import KVCache
 from surefoot.ops.elementwise.api.activation import Add, GatedActivation
 from surefoot.ops.elementwise.api.engine import Elementwise
@@ -45,8 +46,7 @@ def check_samples(samples: Samples) -> str | None:
     for spec, operator in samples.operators.items():
         for found, expected in _results(spec, operator):
             tolerance = torch.finfo(found.dtype).eps / 2 + _FLOAT32_ERROR  # one rounding
-            errors = (found.cpu().double() - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)
-            if not (error := float(errors.max())) < tolerance:
+            if not (error := relative_error(found, expected)) < tolerance:
                 return f"the relative error of {spec.describe()} is {error:.2g}, and rounding explains {tolerance:.2g}"
     return None
 

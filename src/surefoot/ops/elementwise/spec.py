@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 
 from surefoot import checks
-from surefoot.errors import InputError
 from surefoot.ops.attention.spec import FP8
 from surefoot.ops.elementwise.kernels.arguments import ADD, PAIRWISE
 
@@ -22,8 +21,7 @@ class ElementwiseSpec:
     kv_dtype: torch.dtype | None = None  # of the cache that RoPE writes, if it is not ``dtype``
 
     def __post_init__(self) -> None:
-        if self.operation not in (known := (NORM, ROPE, INTERLEAVED_ROPE, *PAIRWISE)):
-            raise InputError(f"operation is {self.operation!r}; it must be one of {', '.join(known)}.")
+        checks.one_of("operation", self.operation, (NORM, ROPE, INTERLEAVED_ROPE, *PAIRWISE))
         checks.dtype("dtype", self.dtype, checks.FLOATS)
         checks.integer_field(self, "width", self.operation not in PAIRWISE, MAX_WIDTH)
         checks.dtype("kv_dtype", self.cache_dtype, (self.dtype, *FP8))

@@ -33,9 +33,7 @@ class LinearLayers(Operator[LinearSpec, SampleLayer]):
         specs: Counter[LinearSpec] = Counter()
         for layer in filter(_fits, model.linear):
             specs[_spec_of(layer, model)] += model.linear[layer]
-        for other in model.also:
-            specs |= Counter(self.specs_for(other))
-        return specs
+        return self._with_other_readings(specs, model)
 
     def left_out(self, model: Model) -> Sequence[str]:
         misfits = ", ".join(dict.fromkeys(f"{each.n:,} x {each.k:,}" for each in model.linear if not _fits(each)))

@@ -2,6 +2,7 @@
 
 import torch
 
+from surefoot.ops.accuracy import relative_error
 from surefoot.ops.linear.api.engine import choose_backend
 from surefoot.ops.linear.api.layer import Linear
 from surefoot.ops.linear.kernels.arguments import E4M3_MAX, SCALE_BLOCK
@@ -56,9 +57,8 @@ def check_linear(layer: SampleLayer) -> str | None:
         x = _exact_in_fp8(tokens, spec.k, random) if spec.fp8_inputs else torch.randn(tokens, spec.k, generator=random)
         x = x.to(spec.dtype)
         expected = x.double() @ layer.matrix.T + layer.bias.double()
-        found = layer.linear(x.to(layer.linear.device)).cpu().double()
-        error = float(((found - expected).norm(dim=1) / expected.norm(dim=1)).max())
-        if not error < tolerance:
+        found = layer.linear(x.to(layer.linear.device))
+        if not (error := relative_error(found, expected)) < tolerance:
             return f"the relative error at {tokens} tokens is {error:.2g}, and rounding explains {tolerance:g}"
     return None
 

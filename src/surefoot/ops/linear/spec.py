@@ -16,7 +16,7 @@ K_MULTIPLE = 16  # so that every row of e4m3 is aligned for TMA
 
 @dataclass(frozen=True, kw_only=True)
 class LinearSpec:
-    """With the GPU, its types and ``fp8_inputs`` decide the kernels. The other fields only choose among those."""
+    """With the GPU, its types, ``packing`` and ``fp8_inputs`` decide the kernels. The rest only choose among those."""
 
     n: int
     k: int

@@ -115,7 +115,7 @@ class Weight:
         shape = *experts, ceil_div(n, SCALE_BLOCK), ceil_div(k, SCALE_BLOCK)
         if isinstance(scales, torch.Tensor) and scales.shape == (*shape[:-1], 1, shape[-1], 1):  # as ModelOpt has them
             scales = scales.squeeze((-3, -1))
-        return cls(Stored(codes, block_scales=float32_scales("scales", scales, shape, codes.device)))
+        return cls(Stored(codes, block_scales=_float32_scales("scales", scales, shape, codes.device)))
 
     @classmethod
     def nvfp4(cls, codes: torch.Tensor, scales: torch.Tensor, global_scale: float | torch.Tensor) -> "Weight":
@@ -205,7 +205,9 @@ def format_of(weight: Weight, fp8_inputs: bool) -> dict[str, Any]:
     }
 
 
-def float32_scales(name: str, scales: float | torch.Tensor, shape: Sequence[int], device: torch.device) -> torch.Tensor:
+def _float32_scales(
+    name: str, scales: float | torch.Tensor, shape: Sequence[int], device: torch.device
+) -> torch.Tensor:
     checks.tensor(name, scales, shape, _SCALE_TYPES, device)
     return torch.as_tensor(scales).detach().float()
 
@@ -214,7 +216,7 @@ def single_scale(name: str, scale: float | torch.Tensor, device: torch.device) -
     """A number, or a tensor of one element, as a float32 tensor with no axes."""
     if not isinstance(scale, torch.Tensor):
         return torch.full((), checks.number(name, scale), dtype=torch.float32, device=device)
-    return float32_scales(name, scale.squeeze() if scale.numel() == 1 else scale, (), device)
+    return _float32_scales(name, scale.squeeze() if scale.numel() == 1 else scale, (), device)
 
 
 def _matrix(name: str, matrix: torch.Tensor, dtypes: Sequence[torch.dtype]) -> torch.Tensor:
@@ -251,7 +253,7 @@ def _channel_scales(name: str, scales: float | torch.Tensor, codes: torch.Tensor
     for wanted in (shape, shape[:-1]):
         ones = scales.shape[len(wanted) :]
         if scales.shape[: len(wanted)] == wanted and ones.numel() == 1:
-            checked = float32_scales(name, scales.reshape(wanted), wanted, codes.device)
+            checked = _float32_scales(name, scales.reshape(wanted), wanted, codes.device)
             return checked if wanted == shape else checked[:, None].expand(shape)
     single = "one number" if len(shape) == 1 else f"{list(shape[:-1])}"
     advice = (

@@ -32,9 +32,7 @@ class MixtureOfExperts(Operator[ExpertsSpec, SampleLayer]):
     def specs_for(self, model: Model) -> Mapping[ExpertsSpec, int]:
         found = ((_spec_of(layer, model), count) for layer, count in model.experts.items())
         specs = Counter({spec: count for spec, count in found if isinstance(spec, ExpertsSpec)})
-        for other in model.also:
-            specs |= Counter(self.specs_for(other))
-        return specs
+        return self._with_other_readings(specs, model)
 
     def left_out(self, model: Model) -> Sequence[str]:
         reasons = (_spec_of(layer, model) for layer in model.experts)

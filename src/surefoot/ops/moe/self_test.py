@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from surefoot.ops.accuracy import relative_error
 from surefoot.ops.linear.kernels.arguments import SCALE_BLOCK
 from surefoot.ops.linear.self_test import suitable_k
 from surefoot.ops.linear.tuning.probe import random_weight
@@ -58,9 +59,8 @@ def check_experts(layer: SampleLayer) -> str | None:
         x = torch.randn(tokens, spec.hidden, generator=random).to(spec.dtype)
         logits = torch.randn(tokens, spec.experts, generator=random)
         expected = _expected(x.double(), logits.double(), layer)
-        found = layer.experts.from_logits(x.to(device), logits.to(device)).cpu().double()
-        error = float(((found - expected).norm(dim=1) / expected.norm(dim=1)).max())
-        if not error < tolerance:
+        found = layer.experts.from_logits(x.to(device), logits.to(device))
+        if not (error := relative_error(found, expected)) < tolerance:
             return f"the relative error at {tokens} tokens is {error:.2g}, and rounding explains {tolerance:g}"
     return None
 

@@ -23,7 +23,7 @@ MAX_SLOTS = 1 << 24
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertsSpec:
-    """With the GPU, its types and ``fp8_inputs`` decide the kernels. The other fields only choose among those."""
+    """With the GPU, its types, ``packing`` and ``fp8_inputs`` decide the kernels. The rest only choose among those."""
 
     experts: int
     top_k: int

@@ -58,7 +58,7 @@ def take_over(model: nn.Module, vllm_config: Any) -> Report:
                 report.served["attention layers of towers"] += 1
         elif hasattr(module, "routed_experts") and hasattr(module, "router"):
             _take_experts(name, module, model.get_submodule(name.rpartition(".")[0]), vllm_config, report)
-        elif isinstance(module, MultiHeadLatentAttentionWrapper) and module.rotary_emb is not None:
+        elif isinstance(module, MultiHeadLatentAttentionWrapper) and module.rotary_emb and not module.is_sparse:
             _take_small(f"{name}'s RoPE", module.rotary_emb, "RoPEs of MLA", is_compiled, report)
         elif isinstance(module, CustomOp) and (kind := small.kind_of(module)):
             _take_small(name, module, kind, is_compiled, report)

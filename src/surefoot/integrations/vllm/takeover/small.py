@@ -58,7 +58,8 @@ class Rotation:
 
     def __init__(self, module: Any) -> None:
         self._module, self._theirs = module, module._forward_method
-        module.cos_sin_cache = module.cos_sin_cache.to(module.dtype)  # FlashInfer would have it in float32
+        # FlashInfer would have the table in float32.
+        module.cos_sin_cache, module.use_flashinfer = module.cos_sin_cache.to(module.dtype), False
 
     def __call__(self, positions: Tensor, q: Tensor, k: Tensor | None = None, *others: Any, **options: Any) -> Any:
         module = self._module

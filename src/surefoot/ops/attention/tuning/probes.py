@@ -8,7 +8,7 @@ from itertools import accumulate
 import torch
 
 from surefoot.devices import gpu_of
-from surefoot.errors import SurefootError
+from surefoot.ops.accuracy import require_close
 from surefoot.ops.attention.backends.base import AttentionBackend, Call
 from surefoot.ops.attention.backends.tensors import Scaled
 from surefoot.ops.attention.backends.tiles import head_blocks
@@ -95,7 +95,4 @@ class Probe:
     def check(self, attend: Callable[[int], None]) -> None:
         self._out.fill_(math.nan)
         attend(0)
-        expected = self._expected.float()
-        error = float(((self._out - expected).norm(dim=(1, 2)) / expected.norm(dim=(1, 2))).max())
-        if not error < self._tolerance:
-            raise SurefootError(f"wrong numbers, with a relative error of {error:.2g}")
+        require_close(self._out, self._expected, self._tolerance)

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surefoot import checks
 from surefoot.devices import DeviceLike, resolve
-from surefoot.errors import InputError
 from surefoot.ops.elementwise.api import engine
 from surefoot.ops.elementwise.kernels.arguments import ADD
 from surefoot.ops.elementwise.spec import ACTIVATIONS, ElementwiseSpec
@@ -24,8 +24,7 @@ class GatedActivation(engine.Elementwise):
         device: DeviceLike = "cuda",
         backend: str = "auto",
     ) -> None:
-        if not isinstance(activation, str) or activation not in ACTIVATIONS:
-            raise InputError(f"activation is {activation!r}; it must be one of {', '.join(ACTIVATIONS)}.")
+        checks.one_of("activation", activation, ACTIVATIONS)
         super().__init__(ElementwiseSpec(operation=activation, dtype=dtype), resolve(device), backend)
 
     def __call__(self, gate: Tensor, up: Tensor, out: Tensor | None = None, *, round_for: Linear | None = None) -> Any:
@@ -41,7 +40,7 @@ class GatedActivation(engine.Elementwise):
 
 
 class Add(engine.Elementwise):
-    """For a model that needs a residual sum with no norm after it. PyTorch's would break the chain of early starts."""
+    """For a model that needs a residual sum with no norm after it. PyTorch's would break the chain of PDL."""
 
     def __init__(self, dtype: torch.dtype, device: DeviceLike) -> None:
         super().__init__(ElementwiseSpec(operation=ADD, dtype=dtype), resolve(device), "auto")

@@ -12,8 +12,8 @@ from surefoot.errors import InputError
 from surefoot.ops.attention.api import value_checks
 from surefoot.ops.attention.backends.tensors import Scaled
 from surefoot.ops.elementwise.backends import BACKENDS
-from surefoot.ops.elementwise.backends.base import CacheWrite, ElementwiseBackend, Gains, Rotation
-from surefoot.ops.elementwise.backends.variants import why_no_kernel
+from surefoot.ops.elementwise.backends.base import CacheWrite, ElementwiseBackend, NormParams, Rotation
+from surefoot.ops.elementwise.backends.variants import unsupported_reason
 from surefoot.ops.elementwise.spec import ElementwiseSpec
 from surefoot.ops.linear.api.layer import Linear, Rounded
 from surefoot.ops.recording import record
@@ -58,13 +58,13 @@ class Elementwise:
         checks.instance("round_for", layer, Linear)
         if out is not None:
             raise InputError("out and round_for are both given, and the result can go to only one.")
-        rounded = layer._room_for(like.shape, self.dtype, self.device)
+        rounded = layer._quantized_input(like.shape, self.dtype, self.device)
         return rounded if rounded and ENGINES[self._key].can_round(rounded.room, like, *others) else None
 
 
 @functools.cache
 def engine_for(name: str, spec: ElementwiseSpec, device: torch.device) -> str:
-    if not why_no_kernel(spec):  # no bundle can be built from a record that has such a spec
+    if not unsupported_reason(spec):  # no bundle can be built from a record that has such a spec
         record(spec)
     key = repr((spec, str(device), name))
     ENGINES[key] = BACKENDS[name](spec, device)
@@ -83,7 +83,7 @@ def norm(
     sums: Tensor | None,
 ) -> None:
     if x.numel():
-        ENGINES[engine].norm(x, residual, Gains(weight, offset, eps), out, sums)
+        ENGINES[engine].norm(x, residual, NormParams(weight, offset, eps), out, sums)
 
 
 @opaque("pairwise", mutates=["out"])
@@ -122,5 +122,5 @@ def rope(
         caches = Scaled(k_stored, k_scale, k_scale_tensor), Scaled(v_stored, v_scale, v_scale_tensor)
         write = CacheWrite(v, slots, *caches)
     if q.numel() or k.numel():
-        gains = Gains(q_weight, q_offset, q_eps), Gains(k_weight, k_offset, k_eps)
-        ENGINES[engine].rope(q, k, gains, Rotation(cos, sin, positions), write)
+        params = NormParams(q_weight, q_offset, q_eps), NormParams(k_weight, k_offset, k_eps)
+        ENGINES[engine].rope(q, k, params, Rotation(cos, sin, positions), write)

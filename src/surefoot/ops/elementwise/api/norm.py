@@ -8,7 +8,7 @@ from torch import Tensor
 from surefoot import checks
 from surefoot.errors import InputError
 from surefoot.ops.elementwise.api import engine
-from surefoot.ops.elementwise.backends.base import Gains
+from surefoot.ops.elementwise.backends.base import NormParams
 from surefoot.ops.elementwise.spec import NORM, ElementwiseSpec
 from surefoot.ops.linear.api.layer import Linear
 
@@ -34,10 +34,10 @@ class RMSNorm(engine.Elementwise):
         if weight.is_meta or not len(weight):
             raise InputError(f"weight has shape {list(weight.shape)} and is on {weight.device}, so it has no values.")
         spec = ElementwiseSpec(operation=NORM, width=len(weight), dtype=weight.dtype if dtype is None else dtype)
-        checks.tensor("weight", weight, ("width",), list(dict.fromkeys((spec.dtype, torch.float32))))
+        checks.tensor("weight", weight, ("width",), (spec.dtype, torch.float32))
         offset = float(checks.switch("zero_centered", zero_centered))
         self.weight = weight.detach()
-        self._gains = Gains(self.weight, offset, checks.number("eps", eps, 0))
+        self._params = NormParams(self.weight, offset, checks.number("eps", eps, 0))
         super().__init__(spec, weight.device, backend)
 
     def __call__(self, x: Tensor, out: Tensor | None = None, *, round_for: Linear | None = None) -> Any:
@@ -73,8 +73,8 @@ class RMSNorm(engine.Elementwise):
         self, x: Tensor, residual: Tensor | None, out: Tensor | None, sums: Tensor | None, layer: Linear | None
     ) -> Any:
         if layer is not None and (rounded := self._rounded(layer, out, x, residual, sums, self.weight)):
-            engine.ENGINES[self._key].norm(x, residual, self._gains, rounded.room, sums)
+            engine.ENGINES[self._key].norm(x, residual, self._params, rounded.room, sums)
             return rounded
         out = self._result("out", out, x)
-        engine.norm(self._key, x, residual, *self._gains, out, sums)
+        engine.norm(self._key, x, residual, *self._params, out, sums)
         return out

@@ -9,7 +9,7 @@ from surefoot.errors import InputError
 from surefoot.ops.attention.api.cache import KVCache
 from surefoot.ops.elementwise.api import engine
 from surefoot.ops.elementwise.api.norm import RMSNorm
-from surefoot.ops.elementwise.backends.base import Gains
+from surefoot.ops.elementwise.backends.base import NormParams
 from surefoot.ops.elementwise.spec import INTERLEAVED_ROPE, MAX_WIDTH, ROPE, ElementwiseSpec
 
 _NO_CACHE = None, 1.0, None
@@ -38,7 +38,7 @@ class Rope(engine.Elementwise):
         operation = INTERLEAVED_ROPE if checks.switch("interleaved", interleaved) else ROPE
         width, device = checks.integer("head_dim", head_dim, 2, MAX_WIDTH), resolve(device)
         spec = ElementwiseSpec(operation=operation, width=width, dtype=dtype, kv_dtype=kv_dtype)
-        self._gains = *_gains_of("q_norm", q_norm, spec, device), *_gains_of("k_norm", k_norm, spec, device)
+        self._params = *_params_of("q_norm", q_norm, spec, device), *_params_of("k_norm", k_norm, spec, device)
         super().__init__(spec, device, backend)
 
     def __call__(
@@ -74,7 +74,7 @@ class Rope(engine.Elementwise):
         # cannot ask whether it is.
         is_compiling = torch.compiler.is_compiling()
         own_q, own_k = (q.clone(), k.clone()) if is_compiling else (q, k)
-        engine.rope(self._key, own_q, own_k, *self._gains, *angles, *write, *keys, *values)
+        engine.rope(self._key, own_q, own_k, *self._params, *angles, *write, *keys, *values)
         if is_compiling:
             q.copy_(own_q)
             k.copy_(own_k)
@@ -115,9 +115,9 @@ def _refuse_overlap(q: Tensor, k: Tensor) -> None:
             raise InputError(f"{name} has strides {list(x.stride())}, and is rotated in place. Use .contiguous().")
 
 
-def _gains_of(name: str, norm: RMSNorm | None, spec: ElementwiseSpec, device: torch.device) -> Gains:
+def _params_of(name: str, norm: RMSNorm | None, spec: ElementwiseSpec, device: torch.device) -> NormParams:
     if norm is None:
-        return Gains()
+        return NormParams()
     checks.instance(name, norm, RMSNorm)
     checks.tensor(f"{name}.weight", norm.weight, (spec.width,), (spec.dtype, torch.float32), device)
-    return norm._gains
+    return norm._params

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from surefoot.ops.attention.backends.tensors import Scaled
 from surefoot.ops.elementwise.spec import ElementwiseSpec
-from surefoot.ops.linear.backends.base import Room
+from surefoot.ops.linear.backends.base import QuantizedInput
 from surefoot.runtime.backends import Backend
 
 
-class Gains(NamedTuple):
+class NormParams(NamedTuple):
     """A norm's. Without a weight there is no norm."""
 
     weight: Tensor | None = None
@@ -39,17 +39,21 @@ class ElementwiseBackend(Backend[ElementwiseSpec], ABC):
     def __init__(self, spec: ElementwiseSpec, device: torch.device) -> None:
         self.spec = spec
 
-    def can_round(self, room: Room, x: Tensor, *others: Tensor | None) -> bool:
+    def can_round(self, room: QuantizedInput, x: Tensor, *others: Tensor | None) -> bool:
         """Whether its results for these may go to a linear layer's room, in the place of a tensor."""
         return False
 
     @abstractmethod
-    def norm(self, x: Tensor, residual: Tensor | None, gains: Gains, out: Tensor | Room, sums: Tensor | None) -> None:
+    def norm(
+        self, x: Tensor, residual: Tensor | None, params: NormParams, out: Tensor | QuantizedInput, sums: Tensor | None
+    ) -> None:
         """``sums`` comes with ``residual``."""
 
     @abstractmethod
-    def pairwise(self, first: Tensor, second: Tensor, out: Tensor | Room) -> None: ...
+    def pairwise(self, first: Tensor, second: Tensor, out: Tensor | QuantizedInput) -> None: ...
 
     @abstractmethod
-    def rope(self, q: Tensor, k: Tensor, gains: tuple[Gains, Gains], by: Rotation, write: CacheWrite | None) -> None:
-        """``gains`` are q's and k's."""
+    def rope(
+        self, q: Tensor, k: Tensor, params: tuple[NormParams, NormParams], by: Rotation, write: CacheWrite | None
+    ) -> None:
+        """``params`` are q's and k's."""

@@ -22,7 +22,7 @@ _MOST_WARPS = 16
 _SHAPE = args.Shape(I32, I32, Type("i32", VECTOR))
 
 
-def why_no_kernel(spec: ElementwiseSpec) -> str | None:
+def unsupported_reason(spec: ElementwiseSpec) -> str | None:
     """On any GPU."""
     widest = (NORM_WIDTHS if spec.operation == NORM else HEAD_DIMS)[-1]
     if spec.width % VECTOR or spec.width > widest:

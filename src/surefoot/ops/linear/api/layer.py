@@ -8,12 +8,12 @@ from surefoot import checks
 from surefoot.errors import InputError
 from surefoot.ops.limits import MAX_TOKENS
 from surefoot.ops.linear.api import engine
-from surefoot.ops.linear.backends.base import Layer, Room, TakesRounded
+from surefoot.ops.linear.backends.base import Layer, QuantizedInput, TakesRounded
 from surefoot.ops.linear.backends.workspace import lay_out
 from surefoot.ops.linear.spec import LinearSpec
 from surefoot.ops.linear.weight import Weight, format_of, single_scale
 from surefoot.runtime.finder import check_start_up
-from surefoot.runtime.workspace import take_workspace
+from surefoot.runtime.workspace import layer_workspace
 
 
 class Rounded(NamedTuple):
@@ -21,7 +21,7 @@ class Rounded(NamedTuple):
 
     layer: "Linear"
     tokens: int
-    room: Room
+    room: QuantizedInput
 
     @property
     def ndim(self) -> int:
@@ -60,19 +60,15 @@ class Linear:
             raise InputError("weight is on meta, so it has no values; only Linear.workspace_needed takes such a one.")
         self._limit = MAX_TOKENS if max_tokens is None else checks.integer("max_tokens", max_tokens, 1, MAX_TOKENS)
         self.max_tokens = None if max_tokens is None else self._limit
-        if max_tokens is None and workspace is not None:
-            raise InputError("workspace is given, and max_tokens is None; give the most tokens that it must serve.")
         if bias is not None:
-            checks.tensor("bias", bias, (spec.n,), list(dict.fromkeys((dtype, torch.float32))), self.device)
+            checks.tensor("bias", bias, (spec.n,), (dtype, torch.float32), self.device)
             bias = bias.detach()
         scale = static_scale("input_scale", input_scale, fp8_inputs, self.device)
+        size = None if max_tokens is None else lay_out(spec, self._limit).size
+        workspace = layer_workspace(workspace, size, self.device, "Linear")
         check_start_up()
         self._choice = engine.choose_backend(backend, spec, weight._stored.values)
-        self.backend, self.workspace_bytes = self._choice.name, 0
-        if max_tokens is not None:
-            size = self.workspace_bytes = lay_out(spec, self._limit).size
-            need = f"this layer needs {size}. Allocate Linear.workspace_needed(...), or lower max_tokens."
-            workspace = take_workspace(workspace, size, self.device, need)
+        self.backend, self.workspace_bytes = self._choice.name, size or 0
         self._engine = engine.engine_for(self.backend, spec, self._limit, self.device)
         self._layer = Layer(weight._stored, bias, scale, workspace)
         self._multiply = self._engine.backend.bind(self._layer)
@@ -130,7 +126,7 @@ class Linear:
         """The backend that was chosen, what it runs for each number of tokens, and why the others were not."""
         return self._choice.explain([*self._multiply.describe(), f"workspace: {self.workspace_bytes:,} bytes"])
 
-    def _room_for(self, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Rounded | None:
+    def _quantized_input(self, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Rounded | None:
         """For a kernel that would round an x of this kind. None if the layer wants x as it is."""
         spec = self._spec
         if shape[1:] != (spec.k,) or shape[0] > self._limit or dtype != self.dtype or device != self.device:
@@ -140,7 +136,7 @@ class Linear:
             )
         if torch.compiler.is_compiling() or not shape[0] or not isinstance(self._multiply, TakesRounded):
             return None
-        room = self._multiply.room_for(shape[0])
+        room = self._multiply.quantized_input(shape[0])
         return room and Rounded(self, shape[0], room)
 
     def _from_rounded(self, x: Rounded, out: torch.Tensor | None) -> torch.Tensor:

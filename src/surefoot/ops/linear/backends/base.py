@@ -19,7 +19,7 @@ class Layer(NamedTuple):
     workspace: torch.Tensor | None  # without one, each call allocates its own
 
 
-class Room(NamedTuple):
+class QuantizedInput(NamedTuple):
     """Where a layer wants its x in e4m3, from a kernel that rounds its own results."""
 
     workspace: torch.Tensor
@@ -38,11 +38,11 @@ class TakesRounded(ABC):
     """A `Multiply` whose x another kernel may round for it."""
 
     @abstractmethod
-    def room_for(self, tokens: int) -> Room | None:
+    def quantized_input(self, tokens: int) -> QuantizedInput | None:
         """None if it does not round x."""
 
     @abstractmethod
-    def from_rounded(self, room: Room, out: torch.Tensor) -> None: ...
+    def from_rounded(self, room: QuantizedInput, out: torch.Tensor) -> None: ...
 
 
 class LinearBackend(Backend[LinearSpec], ABC):

@@ -8,6 +8,9 @@ import torch
 from surefoot.ops.linear.backends.base import Layer
 from surefoot.ops.linear.spec import LinearSpec
 
+#: Tokens. With more, a 16-bit product is bound by arithmetic, for which cuBLAS is tuned on every GPU. On an H200 it
+#: then beats the Hopper kernel too, in the mean over the cliffs.
+FASTER_ABOVE = 64
 _SETTINGS = {
     torch.bfloat16: "allow_bf16_reduced_precision_reduction",
     torch.float16: "allow_fp16_reduced_precision_reduction",

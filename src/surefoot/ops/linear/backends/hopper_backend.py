@@ -23,7 +23,6 @@ from surefoot.runtime.variant import Type, Variant, next_power_of_2, parameters,
 
 _WIDEST_SWIZZLE = 128  # bytes
 _KEPT_MAPS = 4096
-_CUBLAS_TOKENS = 64  # above this it is faster on an H200, in the mean over the cliffs
 
 
 class HopperBackend(KernelBackend):
@@ -89,10 +88,6 @@ class HopperBackend(KernelBackend):
     @classmethod
     def plans(cls, spec: LinearSpec, gpu: Gpu, tokens: int, aligned: bool = True) -> list[Plan]:
         return list(ranked_plans(spec, gpu.sms, tokens, aligned))
-
-    @classmethod
-    def prefers_cublas(cls, spec: LinearSpec, gpu: Gpu, tokens: int) -> bool:
-        return tokens > _CUBLAS_TOKENS
 
     def bind(self, layer: Layer) -> Multiply:
         return _HopperKernels(self, layer)

@@ -7,7 +7,7 @@ loads, the L2's delivery of those to all SMs, and the first reading of the weigh
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from surefoot.ops.linear.backends.hopper_tiles import RATES, HopperTile, Pace, Rates, step_columns, tiles_for
+from surefoot.ops.linear.backends.hopper_tiles import RATES, HopperTile, Latency, Rates, step_columns, tiles_for
 from surefoot.ops.linear.backends.plans import Plan, most_splits
 from surefoot.ops.linear.backends.variants import COMBINE_SHAPES, combine_shape
 from surefoot.ops.linear.spec import LinearSpec
@@ -34,8 +34,8 @@ class Cost(NamedTuple):
 def ranked_plans(spec: LinearSpec, sms: int, tokens: int, aligned: bool) -> dict[Plan, float]:
     """With their microseconds, fastest first. ``aligned``: whether TMA can write the result's rows."""
     times = [
-        (plan, estimate(cost_of(plan, spec, sms, tokens), pace, RATES))
-        for tile, pace in tiles_for(spec).items()
+        (plan, estimate(cost_of(plan, spec, sms, tokens), latency, RATES))
+        for tile, latency in tiles_for(spec).items()
         if (aligned or tile.swap_ab) and _suits(tile, tokens)
         for plan in _plans_of(tile, spec, sms, tokens)
     ]
@@ -77,16 +77,16 @@ def cost_of(plan: Plan, spec: LinearSpec, sms: int, tokens: int) -> Cost:
     )
 
 
-def estimate(cost: Cost, pace: Pace, rates: Rates) -> Any:
+def estimate(cost: Cost, latency: Latency, rates: Rates) -> Any:
     """In microseconds."""
-    alone = (cost.steps * pace.step) ** _OVERLAP + (cost.loaded_bytes / rates.sm) ** _OVERLAP
+    alone = (cost.steps * latency.step) ** _OVERLAP + (cost.loaded_bytes / rates.sm) ** _OVERLAP
     shared = (cost.loaded_bytes / rates.l2) ** _OVERLAP + (cost.cold_bytes / rates.memory) ** _OVERLAP
 
     def one_round(busy: Any) -> Any:
-        return (busy > 0) * (pace.item + (alone + busy**_OVERLAP * shared) ** (1 / _OVERLAP))
+        return (busy > 0) * (latency.item + (alone + busy**_OVERLAP * shared) ** (1 / _OVERLAP))
 
     products = cost.items // cost.sms * one_round(cost.sms) + one_round(cost.items % cost.sms)
     rounding = cost.rounded_bytes / rates.quantize + cost.scanned_bytes / rates.scan
     combine_rate = rates.combine + cost.combines_wide * (rates.wide_combine - rates.combine)
     combining = (cost.partial_bytes > 0) * rates.combine_call + cost.partial_bytes / combine_rate
-    return pace.call + rounding + products + combining
+    return latency.call + rounding + products + combining

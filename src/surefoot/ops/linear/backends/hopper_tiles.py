@@ -53,9 +53,8 @@ class HopperTile(NamedTuple):
 
     @property
     def mean_registers(self) -> int:
-        """What each thread is launched with, before the warpgroups trade."""
         groups = [self.registers] * self.consumers + [QUANTIZER_REGISTERS] * self.quantizes + [LOADER_REGISTERS]
-        return round_up(-(-sum(groups) // len(groups)), 8)
+        return launch_registers(groups)
 
     def heights(self, spec: LinearSpec) -> list[int]:
         """What `Plan.rows` may be. A tile must lie within one row of blocks."""
@@ -79,7 +78,12 @@ def step_elements(spec: LinearSpec) -> int:
     return PACKED_WORDS if spec.packed else step_columns(spec)
 
 
-class Pace(NamedTuple):
+def launch_registers(groups: list[int]) -> int:
+    """What each thread is launched with, before its warpgroups trade to these counts."""
+    return round_up(ceil_div(sum(groups), len(groups)), 8)
+
+
+class Latency(NamedTuple):
     """A tile's microseconds, where it does not wait for memory."""
 
     call: float
@@ -116,79 +120,79 @@ RATES = Rates(
 # the product pays only for a few tokens, and most with block scales, which need no search for a token's maximum.
 _T = HopperTile
 DENSE = {
-    _T(16, 64, 1, 4, 5, 88, prefetched=8): Pace(2.55, 0.06, 0.088),
-    _T(32, 64, 1, 4, 4, 96): Pace(2.41, 0.09, 0.095),
-    _T(64, 32, 1, 4, 4, 88, 1, 1): Pace(2.24, 0.01, 0.087),
-    _T(64, 64, 1, 4, 3, 120): Pace(2.08, 0.22, 0.118),
-    _T(64, 128, 2, 2, 4, 120): Pace(2.74, 0.17, 0.166),
-    _T(128, 64, 2, 2, 4, 120, 1, 1, paced=False): Pace(2.01, 0.08, 0.180),
-    _T(128, 128, 2, 1, 6, 232, paced=False): Pace(2.73, 0.62, 0.299),
-    _T(128, 128, 2, 1, 6, 168, 1, 2, paced=False): Pace(2.28, 0.27, 0.308),
-    _T(128, 256, 2, 1, 4, 232, 1, 2, paced=False): Pace(2.75, 0.70, 0.630),
-    _T(192, 64, 3, 1, 6, 120, 1, 1, paced=False): Pace(2.07, 0.18, 0.227),
-    _T(192, 128, 3, 1, 4, 152, 1, 2, paced=False): Pace(1.76, 0.50, 0.473),
+    _T(16, 64, 1, 4, 5, 88, prefetched=8): Latency(2.55, 0.06, 0.088),
+    _T(32, 64, 1, 4, 4, 96): Latency(2.41, 0.09, 0.095),
+    _T(64, 32, 1, 4, 4, 88, 1, 1): Latency(2.24, 0.01, 0.087),
+    _T(64, 64, 1, 4, 3, 120): Latency(2.08, 0.22, 0.118),
+    _T(64, 128, 2, 2, 4, 120): Latency(2.74, 0.17, 0.166),
+    _T(128, 64, 2, 2, 4, 120, 1, 1, paced=False): Latency(2.01, 0.08, 0.180),
+    _T(128, 128, 2, 1, 6, 232, paced=False): Latency(2.73, 0.62, 0.299),
+    _T(128, 128, 2, 1, 6, 168, 1, 2, paced=False): Latency(2.28, 0.27, 0.308),
+    _T(128, 256, 2, 1, 4, 232, 1, 2, paced=False): Latency(2.75, 0.70, 0.630),
+    _T(192, 64, 3, 1, 6, 120, 1, 1, paced=False): Latency(2.07, 0.18, 0.227),
+    _T(192, 128, 3, 1, 4, 152, 1, 2, paced=False): Latency(1.76, 0.50, 0.473),
 }
 FP8 = {
-    _T(8, 64, 1, 4, 5, 104, 4, quantizes=True): Pace(2.62, 0.09, 0.140),
-    _T(16, 64, 1, 4, 5, 104, 4): Pace(2.85, 0.28, 0.096),
-    _T(32, 64, 1, 4, 4, 136, 4): Pace(2.91, 0.36, 0.112),
-    _T(64, 32, 1, 4, 4, 136, 4, 1): Pace(2.94, 0.33, 0.094),
-    _T(64, 64, 1, 2, 6, 168, 2, 1): Pace(2.87, 0.36, 0.150),
-    _T(64, 128, 1, 2, 4, 232, 2, 2, paced=False): Pace(3.00, 0.53, 0.204),
-    _T(128, 128, 2, 1, 6, 232, paced=False): Pace(4.19, 1.11, 0.571),
-    _T(128, 128, 2, 2, 3, 232, 2, 1, paced=False): Pace(2.65, 1.13, 0.375),
-    _T(128, 128, 2, 2, 3, 232, 2, 1, paced=False, cluster=2): Pace(2.98, 1.22, 0.376),
-    _T(192, 128, 3, 1, 4, 152, 1, 2, paced=False, cluster=2): Pace(3.00, 1.63, 0.544),
-    _T(256, 128, 2, 1, 3, 232, 1, 4, paced=False): Pace(2.62, 1.81, 0.759),
+    _T(8, 64, 1, 4, 5, 104, 4, quantizes=True): Latency(2.62, 0.09, 0.140),
+    _T(16, 64, 1, 4, 5, 104, 4): Latency(2.85, 0.28, 0.096),
+    _T(32, 64, 1, 4, 4, 136, 4): Latency(2.91, 0.36, 0.112),
+    _T(64, 32, 1, 4, 4, 136, 4, 1): Latency(2.94, 0.33, 0.094),
+    _T(64, 64, 1, 2, 6, 168, 2, 1): Latency(2.87, 0.36, 0.150),
+    _T(64, 128, 1, 2, 4, 232, 2, 2, paced=False): Latency(3.00, 0.53, 0.204),
+    _T(128, 128, 2, 1, 6, 232, paced=False): Latency(4.19, 1.11, 0.571),
+    _T(128, 128, 2, 2, 3, 232, 2, 1, paced=False): Latency(2.65, 1.13, 0.375),
+    _T(128, 128, 2, 2, 3, 232, 2, 1, paced=False, cluster=2): Latency(2.98, 1.22, 0.376),
+    _T(192, 128, 3, 1, 4, 152, 1, 2, paced=False, cluster=2): Latency(3.00, 1.63, 0.544),
+    _T(256, 128, 2, 1, 3, 232, 1, 4, paced=False): Latency(2.62, 1.81, 0.759),
 }
 WIDENED = {
-    _T(16, 64, 1, 2, 8, 168, 2): Pace(2.64, 0.74, 0.196),
-    _T(16, 128, 2, 2, 5, 168, 2): Pace(2.71, 0.76, 0.345),
-    _T(32, 128, 2, 2, 4, 200, 2): Pace(2.56, 0.55, 0.417),
-    _T(64, 64, 1, 2, 4, 232, 2): Pace(2.16, 0.48, 0.328),
-    _T(64, 128, 2, 1, 6, 168): Pace(2.75, 0.56, 0.578),
-    _T(128, 128, 2, 1, 4, 232, paced=False): Pace(2.35, 0.72, 0.828),
+    _T(16, 64, 1, 2, 8, 168, 2): Latency(2.64, 0.74, 0.196),
+    _T(16, 128, 2, 2, 5, 168, 2): Latency(2.71, 0.76, 0.345),
+    _T(32, 128, 2, 2, 4, 200, 2): Latency(2.56, 0.55, 0.417),
+    _T(64, 64, 1, 2, 4, 232, 2): Latency(2.16, 0.48, 0.328),
+    _T(64, 128, 2, 1, 6, 168): Latency(2.75, 0.56, 0.578),
+    _T(128, 128, 2, 1, 4, 232, paced=False): Latency(2.35, 0.72, 0.828),
 }
 # Decoding, not memory, bounds a 4-bit tile, so a lowered one is no quicker. int4's second accumulator leaves no room
 # for 256 tokens. The figures are NVFP4's, and those of int4 in groups of 128.
 FP4 = {
-    _T(8, 64, 1, 4, 5, 96, warp_mma=True): Pace(2.40, 0.21, 0.188),
-    _T(8, 128, 2, 2, 7, 96, warp_mma=True): Pace(2.57, 0.23, 0.305),
-    _T(16, 64, 1, 4, 4, 96, warp_mma=True): Pace(2.20, 0.21, 0.214),
-    _T(16, 128, 2, 2, 7, 96, warp_mma=True): Pace(2.54, 0.24, 0.363),
-    _T(16, 256, 4, 2, 4, 96, warp_mma=True): Pace(2.97, 0.33, 0.618),
-    _T(32, 64, 1, 4, 4, 120): Pace(2.47, 0.16, 0.235),
-    _T(64, 64, 1, 2, 5, 168): Pace(2.20, 0.21, 0.306),
-    _T(64, 128, 2, 2, 4, 168): Pace(2.37, 0.28, 0.491),
-    _T(128, 64, 1, 1, 5, 232, paced=False): Pace(1.90, 0.42, 0.476),
-    _T(128, 128, 2, 1, 5, 232, paced=False, pingpong=True): Pace(2.12, 0.75, 0.717),
-    _T(256, 128, 2, 1, 2, 232, paced=False, pingpong=True): Pace(1.84, 1.12, 1.293),
+    _T(8, 64, 1, 4, 5, 96, warp_mma=True): Latency(2.40, 0.21, 0.188),
+    _T(8, 128, 2, 2, 7, 96, warp_mma=True): Latency(2.57, 0.23, 0.305),
+    _T(16, 64, 1, 4, 4, 96, warp_mma=True): Latency(2.20, 0.21, 0.214),
+    _T(16, 128, 2, 2, 7, 96, warp_mma=True): Latency(2.54, 0.24, 0.363),
+    _T(16, 256, 4, 2, 4, 96, warp_mma=True): Latency(2.97, 0.33, 0.618),
+    _T(32, 64, 1, 4, 4, 120): Latency(2.47, 0.16, 0.235),
+    _T(64, 64, 1, 2, 5, 168): Latency(2.20, 0.21, 0.306),
+    _T(64, 128, 2, 2, 4, 168): Latency(2.37, 0.28, 0.491),
+    _T(128, 64, 1, 1, 5, 232, paced=False): Latency(1.90, 0.42, 0.476),
+    _T(128, 128, 2, 1, 5, 232, paced=False, pingpong=True): Latency(2.12, 0.75, 0.717),
+    _T(256, 128, 2, 1, 2, 232, paced=False, pingpong=True): Latency(1.84, 1.12, 1.293),
 }
 INTEGER = {
-    _T(8, 64, 1, 4, 5, 96, warp_mma=True): Pace(2.36, 0.20, 0.161),
-    _T(8, 128, 2, 2, 7, 96, warp_mma=True): Pace(2.41, 0.23, 0.298),
-    _T(16, 64, 1, 4, 4, 96): Pace(2.19, 0.21, 0.203),
-    _T(16, 128, 2, 2, 7, 96): Pace(2.42, 0.24, 0.339),
-    _T(16, 256, 4, 2, 4, 96): Pace(2.89, 0.28, 0.585),
-    _T(32, 64, 1, 4, 4, 168): Pace(2.37, 0.19, 0.236),
-    _T(64, 64, 1, 2, 5, 168): Pace(2.20, 0.24, 0.323),
-    _T(64, 128, 2, 2, 4, 168): Pace(2.32, 0.30, 0.506),
-    _T(128, 64, 1, 1, 5, 232, paced=False): Pace(1.86, 0.52, 0.519),
-    _T(128, 128, 2, 2, 2, 232, paced=False, pingpong=True): Pace(1.94, 1.07, 0.701),
+    _T(8, 64, 1, 4, 5, 96, warp_mma=True): Latency(2.36, 0.20, 0.161),
+    _T(8, 128, 2, 2, 7, 96, warp_mma=True): Latency(2.41, 0.23, 0.298),
+    _T(16, 64, 1, 4, 4, 96): Latency(2.19, 0.21, 0.203),
+    _T(16, 128, 2, 2, 7, 96): Latency(2.42, 0.24, 0.339),
+    _T(16, 256, 4, 2, 4, 96): Latency(2.89, 0.28, 0.585),
+    _T(32, 64, 1, 4, 4, 168): Latency(2.37, 0.19, 0.236),
+    _T(64, 64, 1, 2, 5, 168): Latency(2.20, 0.24, 0.323),
+    _T(64, 128, 2, 2, 4, 168): Latency(2.32, 0.30, 0.506),
+    _T(128, 64, 1, 1, 5, 232, paced=False): Latency(1.86, 0.52, 0.519),
+    _T(128, 128, 2, 2, 2, 232, paced=False, pingpong=True): Latency(1.94, 1.07, 0.701),
 }
 
 
-def tiles_for(spec: LinearSpec) -> Mapping[HopperTile, Pace]:
+def tiles_for(spec: LinearSpec) -> Mapping[HopperTile, Latency]:
     if spec.packed:
         return _four_bit_tiles(spec.packed)
     return FP8 if spec.fp8_inputs else WIDENED if spec.is_fp8 else DENSE
 
 
 @functools.cache
-def _four_bit_tiles(packing: Packing) -> Mapping[HopperTile, Pace]:
+def _four_bit_tiles(packing: Packing) -> Mapping[HopperTile, Latency]:
     return {
-        tile._replace(stages=min(tile.stages, most_steps(packing, tile.block_m, tile.block_n) // tile.steps)): pace
-        for tile, pace in (INTEGER if packing.decoder == INT4 else FP4).items()
+        tile._replace(stages=min(tile.stages, most_steps(packing, tile.block_m, tile.block_n) // tile.steps)): latency
+        for tile, latency in (INTEGER if packing.decoder == INT4 else FP4).items()
     }
 
 

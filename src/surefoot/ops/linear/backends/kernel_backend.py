@@ -46,13 +46,9 @@ class KernelBackend(LinearBackend):
         """Tuning's candidates, fastest first by estimate. ``aligned``: whether the result's rows are, to 16 bytes."""
 
     @classmethod
-    @abstractmethod
-    def prefers_cublas(cls, spec: LinearSpec, gpu: Gpu, tokens: int) -> bool: ...
-
-    @classmethod
     def may_use_cublas(cls, spec: LinearSpec, gpu: Gpu, tokens: int) -> bool:
         """It does if the tensors suit it too."""
-        return gpu.is_real and cublas.serves(spec) and cls.prefers_cublas(spec, gpu, tokens)
+        return gpu.is_real and cublas.serves(spec) and tokens > cublas.FASTER_ABOVE
 
     @classmethod
     def chain(

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from surefoot.ops.linear.backends import cublas
-from surefoot.ops.linear.backends.base import Layer, Room, TakesRounded, row_stride
+from surefoot.ops.linear.backends.base import Layer, QuantizedInput, TakesRounded, row_stride
 from surefoot.ops.linear.backends.plans import Plan
 from surefoot.ops.linear.backends.tuned import describe_plans
 from surefoot.ops.linear.backends.variants import rounds_inputs
@@ -66,14 +66,14 @@ class Kernels(TakesRounded):
         else:
             self.launch(self._backend.launch_for(tokens, aligned), (x_base, x_stride), (out_base, out_stride))
 
-    def room_for(self, tokens: int) -> Room | None:
+    def quantized_input(self, tokens: int) -> QuantizedInput | None:
         if not self._rounds:
             return None
         layout = self._backend.launch_for(tokens, self._backend.spec.has_aligned_results, True).layout
         workspace = self._workspace(layout)
-        return Room(workspace, self._quantized(workspace.data_ptr(), layout))
+        return QuantizedInput(workspace, self._quantized(workspace.data_ptr(), layout))
 
-    def from_rounded(self, room: Room, out: torch.Tensor) -> None:
+    def from_rounded(self, room: QuantizedInput, out: torch.Tensor) -> None:
         base, stride = out.data_ptr(), row_stride(out)
         launch = self._backend.launch_for(len(out), not (base & 15 or (stride | self._n) & self._row_unit), True)
         self.launch(launch, (0, 0), (base, stride), room.workspace)

@@ -16,7 +16,6 @@ from surefoot.runtime.variant import Variant, ceil_div
 
 _MOST_STAGES = 5
 _LEAST_SPLIT = 512  # columns
-_CUBLAS_TOKENS = 64  # above this a 16-bit product is bound by arithmetic, for which cuBLAS is tuned on every GPU
 
 
 class PortableTile(NamedTuple):
@@ -77,10 +76,6 @@ class TritonBackend(KernelBackend):
 
         own = (filling(tiles[place], waves) for waves in (1, 2, 4, 0.5))
         return list(dict.fromkeys((*own, *(filling(tile, 1) for tile in tiles[max(0, place - 1) : place + 2]))))
-
-    @classmethod
-    def prefers_cublas(cls, spec: LinearSpec, gpu: Gpu, tokens: int) -> bool:
-        return tokens > _CUBLAS_TOKENS
 
 
 def _in_float32(spec: LinearSpec) -> bool:

@@ -92,7 +92,7 @@ def quantize_grid(spec: LinearSpec, tokens: int, width: int) -> Grid:
 
 def quantize_variant(spec: LinearSpec, gpu: Gpu, width: int) -> Variant:
     declared, constants = _some_parameters(spec, gpu, "x", "quantized", "sizes"), QuantizeConstants(width, gpu.has_pdl)
-    return _small_kernel("quantize", declared, constants, warps=max(4, width // 1024))
+    return small_kernel(KERNELS, "quantize", declared, constants, warps=max(4, width // 1024))
 
 
 def combine_shape(results: int, splits: int) -> tuple[int, int] | None:
@@ -103,11 +103,11 @@ def combine_shape(results: int, splits: int) -> tuple[int, int] | None:
 
 def combine_variant(spec: LinearSpec, gpu: Gpu, shape: tuple[int, int]) -> Variant:
     declared = _some_parameters(spec, gpu, "sizes", "out", "schedule", "channels")
-    return _small_kernel("combine", declared, CombineConstants(*shape, gpu.has_pdl))
+    return small_kernel(KERNELS, "combine", declared, CombineConstants(*shape, gpu.has_pdl))
 
 
-def _small_kernel(name: str, declared: Parameters, constants: Any, warps: int = 4) -> Variant:
-    return Variant(f"{KERNELS}.{name}", name, declared, constants, warps, strict=True, max_carveout=True)
+def small_kernel(package: str, name: str, declared: Parameters, constants: Any, warps: int = 4) -> Variant:
+    return Variant(f"{package}.{name}", name, declared, constants, warps, strict=True, max_carveout=True)
 
 
 def _some_parameters(spec: LinearSpec, gpu: Gpu, *names: str) -> Parameters:

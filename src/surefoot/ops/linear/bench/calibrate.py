@@ -1,7 +1,7 @@
 """Fits the figures of `hopper_tiles.py` to this GPU: ``python -m surefoot.ops.linear.bench.calibrate``.
 
-It times the plausible plans of every benchmark case, and prints the rates and paces that explain those times best. To
-try a new tile, add it to its table with a hopeful pace. A tile that is seldom chosen is not worth its kernel.
+It times the plausible plans of every benchmark case, and prints the rates and latencies that explain those times best.
+To try a new tile, add it to its table with a hopeful latency. A tile that is seldom chosen is not worth its kernel.
 """
 
 import statistics
@@ -12,7 +12,7 @@ from typing import NamedTuple, cast
 import torch
 
 from surefoot.ops.linear.backends.hopper_plans import Cost, cost_of, estimate, ranked_plans
-from surefoot.ops.linear.backends.hopper_tiles import RATES, HopperTile, Pace, Rates, tiles_for
+from surefoot.ops.linear.backends.hopper_tiles import RATES, HopperTile, Latency, Rates, tiles_for
 from surefoot.ops.linear.backends.kernel_backend import KernelBackend
 from surefoot.ops.linear.backends.kernel_call import Kernels
 from surefoot.ops.linear.backends.plans import Plan
@@ -26,8 +26,8 @@ _SHARED_ERROR = 0.6  # how much is forgiven of an error that all plans of a case
 _OUTLIER = 0.04  # a larger relative error counts linearly
 _ITERATIONS = 400
 
-#: A tile, and its pace before the fit. One tile may be in several tables, at different paces.
-Entry = tuple[HopperTile, Pace]
+#: A tile, and its latency before the fit. One tile may be in several tables, at different latencies.
+Entry = tuple[HopperTile, Latency]
 
 
 class Sample(NamedTuple):
@@ -38,10 +38,10 @@ class Sample(NamedTuple):
 
 class Figures(NamedTuple):
     rates: Rates
-    paces: dict[Entry, Pace]
+    latencies: dict[Entry, Latency]
 
     def choice_among(self, samples: Sequence[Sample]) -> Sample:
-        return min(samples, key=lambda each: estimate(each.cost, self.paces[each.entry], self.rates))
+        return min(samples, key=lambda each: estimate(each.cost, self.latencies[each.entry], self.rates))
 
 
 def measure(case: LinearCase) -> list[Sample]:
@@ -72,22 +72,22 @@ def fit(cases: Sequence[Sequence[Sample]]) -> Figures:
     case_of = torch.tensor([place for place, case in enumerate(cases) for _ in case])
     costs, times = Cost(*_doubles([each.cost for each in samples]).T), _doubles([each.us for each in samples])
     weights = (_doubles([min(each.us for each in case) for case in cases])[case_of] / times) ** 4
-    rates, paces = (_doubles(each).log().requires_grad_() for each in (RATES, [pace for _, pace in entries]))
-    optimizer = torch.optim.LBFGS([rates, paces], max_iter=_ITERATIONS, line_search_fn="strong_wolfe")
+    rates, latencies = (_doubles(each).log().requires_grad_() for each in (RATES, [latency for _, latency in entries]))
+    optimizer = torch.optim.LBFGS([rates, latencies], max_iter=_ITERATIONS, line_search_fn="strong_wolfe")
 
     def sums_by_case(values: torch.Tensor) -> torch.Tensor:
         return values.new_zeros(len(cases)).index_add(0, case_of, values)[case_of]
 
     def loss() -> torch.Tensor:
         optimizer.zero_grad()
-        errors = (estimate(costs, Pace(*paces.exp()[entry_of].T), Rates(*rates.exp())) / times).log()
+        errors = (estimate(costs, Latency(*latencies.exp()[entry_of].T), Rates(*rates.exp())) / times).log()
         errors = errors - _SHARED_ERROR * sums_by_case(weights * errors) / sums_by_case(weights)
         total = weights @ torch.nn.functional.huber_loss(errors, torch.zeros_like(errors), "none", _OUTLIER)
         total.backward()
         return total
 
     optimizer.step(loss)
-    fitted = (Pace(*each) for each in paces.exp().tolist())
+    fitted = (Latency(*each) for each in latencies.exp().tolist())
     return Figures(Rates(*rates.exp().tolist()), dict(zip(entries, fitted, strict=True)))
 
 
@@ -97,7 +97,10 @@ def report(figures: Figures, cases: Sequence[Sequence[Sample]]) -> list[str]:
     counts, mean = Counter(choice.entry for choice in choices), statistics.geometric_mean(losses)
     return [
         _rounded(figures.rates),
-        *(f"{entry[0]}: {_rounded(pace)}, chosen {counts[entry]} times" for entry, pace in figures.paces.items()),
+        *(
+            f"{entry[0]}: {_rounded(latency)}, chosen {counts[entry]} times"
+            for entry, latency in figures.latencies.items()
+        ),
         f"The chosen plan takes {mean:.3f} times as long as the fastest, and at worst {max(losses):.2f} times.",
     ]
 
@@ -106,7 +109,7 @@ def _doubles(values: Sequence[object]) -> torch.Tensor:
     return torch.tensor(values, dtype=torch.float64)
 
 
-def _rounded(figures: Pace | Rates) -> str:
+def _rounded(figures: Latency | Rates) -> str:
     return f"{type(figures).__name__}({', '.join(f'{name}={each:.3g}' for name, each in figures._asdict().items())})"
 
 

@@ -9,6 +9,7 @@ import torch
 
 from surefoot.devices import Gpu
 from surefoot.errors import SurefootError
+from surefoot.ops.accuracy import require_close
 from surefoot.ops.linear.backends.tuned import Band, Winners
 from surefoot.runtime.backends import Measured
 from surefoot.tuning import timing
@@ -89,8 +90,5 @@ def stored_winners(subjects: Iterable[BandSubject[Any]]) -> Winners:
 
 
 def _checked(found: torch.Tensor, probe: Probe) -> torch.Tensor:
-    expected = probe.expected[: len(found)].float()
-    error = float(((found - expected).norm(dim=1) / expected.norm(dim=1)).max())
-    if not error < probe.tolerance:
-        raise SurefootError(f"wrong numbers, with a relative error of {error:.2g}")
+    require_close(found, probe.expected[: len(found)], probe.tolerance)
     return found

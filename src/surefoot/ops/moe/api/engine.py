@@ -10,7 +10,7 @@ from surefoot.devices import gpu_of
 from surefoot.ops.linear.api.engine import if_aligned
 from surefoot.ops.linear.weight import Stored
 from surefoot.ops.moe.backends import BACKENDS
-from surefoot.ops.moe.backends.base import Chosen, ExpertsBackend, Layer, Scored, Side
+from surefoot.ops.moe.backends.base import ExpertsBackend, Layer, RouterLogits, Side, TopK
 from surefoot.ops.moe.kernels.arguments import Activation, Rule
 from surefoot.ops.moe.spec import ExpertsSpec
 from surefoot.ops.moe.tuning.subjects import WITH_PLANS, subjects_for, winners_for
@@ -46,10 +46,10 @@ def engine_for(name: str, spec: ExpertsSpec, max_tokens: int, device: torch.devi
     return _ENGINES.setdefault(key, Engine(key, backend))
 
 
-def call_compiled(engine: Engine, layer: Layer, x: Tensor, routing: Chosen | Scored, out: Tensor) -> None:
+def call_compiled(engine: Engine, layer: Layer, x: Tensor, routing: TopK | RouterLogits, out: Tensor) -> None:
     """It names no layer, so one compiled graph serves all that are alike."""
     first, second = ([*side.weight.tensors, side.bias, side.input_scale] for side in (layer.first, layer.second))
-    tensors, rule = (routing[:3], routing.rule) if isinstance(routing, Scored) else (routing, ())
+    tensors, rule = (routing[:3], routing.rule) if isinstance(routing, RouterLogits) else (routing, ())
     options = [float(each) for each in layer.activation], layer.interleaved, layer.expert_map, layer.workspace
     _experts(engine.key, x, list(tensors), [float(each) for each in rule], out, first, second, *options)
 
@@ -68,8 +68,10 @@ def _experts(
     expert_map: Tensor | None,
     workspace: Tensor | None,
 ) -> None:
-    """``tensors`` are those of a `Scored` with that rule, or with none of a `Chosen`."""
-    routing = Scored._make([*tensors, Rule._make([*map(int, rule[:-1]), rule[-1]])]) if rule else Chosen._make(tensors)
+    """``tensors`` are those of a `RouterLogits` with that rule, or with none of a `TopK`."""
+    routing = (
+        RouterLogits._make([*tensors, Rule._make([*map(int, rule[:-1]), rule[-1]])]) if rule else TopK._make(tensors)
+    )
     backend = _ENGINES[engine].backend
     sides = zip((first, second), backend.spec.sides, strict=True)
     up, down = (Side(Stored._make([*each[:3], spec.packed, spec.k]), *each[3:]) for each, spec in sides)

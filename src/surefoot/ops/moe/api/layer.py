@@ -10,12 +10,12 @@ from surefoot.errors import InputError
 from surefoot.ops.linear.api.layer import static_scale
 from surefoot.ops.linear.weight import Weight, format_of, packed_alike
 from surefoot.ops.moe.api import engine, routing
-from surefoot.ops.moe.backends.base import Chosen, Layer, Scored, Side
+from surefoot.ops.moe.backends.base import Layer, RouterLogits, Side, TopK
 from surefoot.ops.moe.backends.workspace import lay_out
 from surefoot.ops.moe.kernels.arguments import GATED, MAX_EXPERTS, Activation
 from surefoot.ops.moe.spec import ACTIVATIONS, MAX_SLOTS, ExpertsSpec
 from surefoot.runtime.finder import check_start_up
-from surefoot.runtime.workspace import take_workspace
+from surefoot.runtime.workspace import layer_workspace
 
 
 class Experts:
@@ -62,21 +62,17 @@ class Experts:
             raise InputError("w_in is on meta, so it has no values; only Experts.workspace_needed takes such a one.")
         self._limit = MAX_SLOTS // spec.top_k if max_tokens is None else _most_tokens(max_tokens, spec)
         self.max_tokens = None if max_tokens is None else self._limit
-        if max_tokens is None and workspace is not None:
-            raise InputError("workspace is given, and max_tokens is None; give the most tokens that it must serve.")
         scale = static_scale("input_scale", input_scale, fp8_inputs, self.device)
         first = self._side(stacks[0], ("bias_in", bias_in), scale)
         scale = static_scale("intermediate_scale", intermediate_scale, fp8_inputs, self.device)
         second = self._side(stacks[1], ("bias_out", bias_out), scale)
         function = _activation(activation, limit, interleaved)
         self._choices = spec.experts if expert_map is None else _length_of_map(expert_map, self.device)
+        size = None if max_tokens is None else lay_out(spec, self._limit).size
+        workspace = layer_workspace(workspace, size, self.device, "Experts")
         check_start_up()
         self._choice = engine.choose_backend(backend, spec, first.weight.values, second.weight.values)
-        self.backend, self.workspace_bytes = self._choice.name, 0
-        if max_tokens is not None:
-            size = self.workspace_bytes = lay_out(spec, self._limit).size
-            need = f"this layer needs {size}. Allocate Experts.workspace_needed(...), or lower max_tokens."
-            workspace = take_workspace(workspace, size, self.device, need)
+        self.backend, self.workspace_bytes = self._choice.name, size or 0
         self._engine = engine.engine_for(self.backend, spec, self._limit, self.device)
         self._layer = Layer(first, second, function, bool(interleaved), expert_map, workspace)
         self._mix = self._engine.backend.bind(self._layer)
@@ -138,7 +134,7 @@ class Experts:
     def _check(self, x: Tensor) -> None:
         checks.layer_input(x, self._spec.hidden, self.dtype, self.device, self._limit)
 
-    def _run(self, x: Tensor, chosen: Chosen | Scored, out: Tensor | None) -> Tensor:
+    def _run(self, x: Tensor, chosen: TopK | RouterLogits, out: Tensor | None) -> Tensor:
         if out is None:
             out = torch.empty(x.shape, dtype=self.dtype, device=self.device)
         else:
@@ -153,7 +149,7 @@ class Experts:
     def _side(self, weight: Weight, named_bias: tuple[str, Tensor | None], scale: Tensor | None) -> Side:
         name, bias = named_bias
         if bias is not None:
-            checks.tensor(name, bias, weight.shape[:2], list(dict.fromkeys((self.dtype, torch.float32))), self.device)
+            checks.tensor(name, bias, weight.shape[:2], (self.dtype, torch.float32), self.device)
             checks.unit_stride(name, bias)
             bias = bias.detach()
         return Side(weight._stored, bias, scale)
@@ -177,8 +173,7 @@ def _spec_of(
     fp8_inputs: bool,
     batch_invariant: bool,
 ) -> ExpertsSpec:
-    if not isinstance(activation, str) or activation not in ACTIVATIONS:
-        raise InputError(f"activation is {activation!r}; it must be one of {', '.join(ACTIVATIONS)}.")
+    checks.one_of("activation", activation, ACTIVATIONS)
     (experts, hidden, width), gated = w_out.shape, ACTIVATIONS[activation].kind == GATED
     if w_in.shape != (wanted := (experts, width * (1 + gated), hidden)):
         raise InputError(

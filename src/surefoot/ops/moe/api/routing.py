@@ -9,7 +9,7 @@ from surefoot import checks
 from surefoot.devices import gpu_of
 from surefoot.errors import InputError
 from surefoot.ops.moe.backends import BACKENDS
-from surefoot.ops.moe.backends.base import Chosen, ExpertsBackend, Scored
+from surefoot.ops.moe.backends.base import ExpertsBackend, RouterLogits, TopK
 from surefoot.ops.moe.kernels.arguments import MAX_EXPERTS, MAX_TOP_K, Rule
 from surefoot.ops.moe.spec import MAX_SLOTS, ExpertsSpec
 from surefoot.runtime.backends import Fit
@@ -71,7 +71,7 @@ def scored(
     top_groups: int,
     scale: float,
     padding: Tensor | None,
-) -> Scored:
+) -> RouterLogits:
     """Checks them."""
     checks.tensor("logits", logits, ("tokens", "experts"), checks.FLOATS)
     checks.unit_stride("logits", logits)
@@ -84,8 +84,7 @@ def scored(
     if padding is not None:
         checks.tensor("padding", padding, (tokens,), (torch.bool,), logits.device)
         checks.unit_stride("padding", padding)
-    if not isinstance(scoring, str) or scoring not in _SCORINGS:
-        raise InputError(f"scoring is {scoring!r}; it must be 'softmax' or 'sigmoid'.")
+    checks.one_of("scoring", scoring, _SCORINGS)
     top_k, groups = (
         checks.integer("top_k", top_k, 1, min(experts, MAX_TOP_K)),
         checks.integer("groups", groups, 1, experts),
@@ -98,17 +97,17 @@ def scored(
     if tokens * top_k > MAX_SLOTS:
         raise InputError(f"logits has {tokens:,} tokens, and with top_k={top_k} the limit is {MAX_SLOTS // top_k:,}.")
     renormalize, scale = checks.switch("renormalize", renormalize), checks.number("scale", scale)
-    return Scored(logits, bias, padding, Rule(scoring == "softmax", renormalize, size, top_groups, scale))
+    return RouterLogits(logits, bias, padding, Rule(scoring == "softmax", renormalize, size, top_groups, scale))
 
 
 def chosen(
-    ids: Tensor, weights: Tensor, shape: tuple[int, int], device: torch.device, names: tuple[str, str] = Chosen._fields
-) -> Chosen:
+    ids: Tensor, weights: Tensor, shape: tuple[int, int], device: torch.device, names: tuple[str, str] = TopK._fields
+) -> TopK:
     """Checks them."""
     for name, tensor, dtype in zip(names, (ids, weights), (torch.int32, torch.float32), strict=True):
         checks.tensor(name, tensor, shape, (dtype,), device)
         checks.unit_stride(name, tensor)
-    return Chosen(ids, weights)
+    return TopK(ids, weights)
 
 
 @opaque("route", mutates=["ids", "weights"])
@@ -128,7 +127,7 @@ def _route(
     chosen_backend = backend_on(logits.device, backend)
     if len(logits):
         rule = Rule(is_softmax, renormalizes, group_size, top_groups, scale)
-        chosen_backend.route(Scored(logits, bias, padding, rule), Chosen(ids, weights))
+        chosen_backend.route(RouterLogits(logits, bias, padding, rule), TopK(ids, weights))
 
 
 def backend_on(device: torch.device, asked: str) -> type[ExpertsBackend]:

@@ -31,12 +31,12 @@ class Layer(NamedTuple):
     workspace: Tensor | None = None  # without one, each call allocates its own
 
 
-class Chosen(NamedTuple):
+class TopK(NamedTuple):
     ids: Tensor
     weights: Tensor
 
 
-class Scored(NamedTuple):
+class RouterLogits(NamedTuple):
     """A routing that is still to be done."""
 
     logits: Tensor
@@ -48,7 +48,7 @@ class Scored(NamedTuple):
 class Mix(Protocol):
     """One layer's call, on checked arguments with at least one token."""
 
-    def __call__(self, x: Tensor, routing: Chosen | Scored, out: Tensor) -> None: ...
+    def __call__(self, x: Tensor, routing: TopK | RouterLogits, out: Tensor) -> None: ...
 
     def describe(self) -> list[str]: ...
 
@@ -61,7 +61,7 @@ class ExpertsBackend(Backend[ExpertsSpec], ABC):
 
     @staticmethod
     @abstractmethod
-    def route(scored: Scored, out: Chosen) -> None: ...
+    def route(scored: RouterLogits, out: TopK) -> None: ...
 
     @abstractmethod
     def bind(self, layer: Layer) -> Mix: ...

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from surefoot.ops.linear.backends.hopper_tiles import most_steps
+from surefoot.ops.linear.backends.hopper_tiles import launch_registers, most_steps
 from surefoot.ops.linear.kernels.arguments import INT4
 from surefoot.ops.linear.kernels.hopper.arguments import MMA_ROWS
 from surefoot.ops.linear.spec import LinearSpec
 from surefoot.ops.moe.kernels.hopper.arguments import LOADER_REGISTERS
-from surefoot.runtime.variant import ceil_div, round_up
 
 
 class HopperTile(NamedTuple):
@@ -34,9 +33,8 @@ class HopperTile(NamedTuple):
 
     @property
     def mean_registers(self) -> int:
-        """What each thread is launched with, before the warpgroups trade."""
         groups = [self.registers] * self.consumers + [self.gatherer_registers, LOADER_REGISTERS]
-        return round_up(ceil_div(sum(groups), len(groups)), 8)
+        return launch_registers(groups)
 
 
 _T = HopperTile

@@ -12,7 +12,7 @@ from surefoot.ops.linear.backends.tuned import Winners, fastest
 from surefoot.ops.linear.backends.variants import quantize_grid, quantize_variant, quantize_width, rounds_inputs
 from surefoot.ops.linear.kernels.arguments import QUANTIZE_WIDTHS
 from surefoot.ops.linear.spec import LinearSpec
-from surefoot.ops.moe.backends.base import Chosen, ExpertsBackend, Layer, Mix, Scored
+from surefoot.ops.moe.backends.base import ExpertsBackend, Layer, Mix, RouterLogits, TopK
 from surefoot.ops.moe.backends.kernel_call import Kernels, Launch, route_alone
 from surefoot.ops.moe.backends.plans import Load, Plan, Tile
 from surefoot.ops.moe.backends.variants import (
@@ -69,7 +69,7 @@ class KernelBackend(ExpertsBackend):
         self.launch_for = functools.cache(self._planned_launch)
 
     @staticmethod
-    def route(scored: Scored, out: Chosen) -> None:
+    def route(scored: RouterLogits, out: TopK) -> None:
         route_alone(scored, out)
 
     def bind(self, layer: Layer) -> Mix:

@@ -11,7 +11,7 @@ from surefoot.devices import gpu_of
 from surefoot.ops.linear.backends.base import is_aligned, row_stride
 from surefoot.ops.linear.backends.tuned import describe_plans
 from surefoot.ops.linear.kernels.arguments import SCALE_BLOCK
-from surefoot.ops.moe.backends.base import Chosen, Layer, Scored, Side
+from surefoot.ops.moe.backends.base import Layer, RouterLogits, Side, TopK
 from surefoot.ops.moe.backends.plans import Load, Plan
 from surefoot.ops.moe.backends.variants import route_variant
 from surefoot.ops.moe.backends.workspace import Layout, planners_for, scales_stride
@@ -52,10 +52,10 @@ class Kernels:
             _weights_of(layer.second, in_order) | {"activation": _NO_ACTIVATION},
         )
 
-    def __call__(self, x: Tensor, routing: Chosen | Scored, out: Tensor) -> None:
-        self.launch(self._backend.launch_for(len(x), self._choices, isinstance(routing, Scored)), x, routing, out)
+    def __call__(self, x: Tensor, routing: TopK | RouterLogits, out: Tensor) -> None:
+        self.launch(self._backend.launch_for(len(x), self._choices, isinstance(routing, RouterLogits)), x, routing, out)
 
-    def launch(self, launch: Launch, x: Tensor, routing: Chosen | Scored, out: Tensor) -> None:
+    def launch(self, launch: Launch, x: Tensor, routing: TopK | RouterLogits, out: Tensor) -> None:
         workspace = self._layer.workspace
         if workspace is None:
             workspace = torch.empty(launch.layout.size, dtype=torch.uint8, device=x.device)
@@ -82,10 +82,10 @@ class Kernels:
         """What the backend's `gemm` takes after the portable one's arguments."""
         return ()
 
-    def _run(self, launch: Launch, start: int, x: Tensor, routing: Chosen | Scored, out: Tensor) -> None:
+    def _run(self, launch: Launch, start: int, x: Tensor, routing: TopK | RouterLogits, out: Tensor) -> None:
         (plan, load, chains, schedules, layout), spec, layer = launch, self._backend.spec, self._layer
         at, (tokens, top_k, experts, choices) = Layout._make(start + offset for offset in layout), load
-        if isinstance(routing, Scored):
+        if isinstance(routing, RouterLogits):
             shared, chosen = _rule_of(routing), (at.ids, top_k, at.weights, top_k)
         else:
             shared, chosen = {}, _rows_of(routing)
@@ -117,7 +117,7 @@ class Kernels:
         return codes, scales, scales_stride(rows) * by_group, address_of(side.input_scale)
 
 
-def route_alone(scored: Scored, out: Chosen) -> None:
+def route_alone(scored: RouterLogits, out: TopK) -> None:
     (tokens, choices), top_k = scored.logits.shape, out.ids.shape[1]
     routing = *_rows_of(out), tokens, top_k, choices, 0, choices
     _route_chain(out.ids.device, tokens, choices)(_NO_EXPERTS | _rule_of(scored) | {"routing": routing})
@@ -128,12 +128,12 @@ def _route_chain(device: torch.device, tokens: int, choices: int) -> Chain:
     return Chain(device, Step(route_variant(choices, None, gpu_of(device)), tokens))
 
 
-def _rule_of(scored: Scored) -> Named:
+def _rule_of(scored: RouterLogits) -> Named:
     logits, bias, padding, rule = scored
     return {"logits": _floats(logits), "choice_bias": _floats(bias), "padding": (address_of(padding),), "rule": rule}
 
 
-def _rows_of(chosen: Chosen) -> tuple[int, int, int, int]:
+def _rows_of(chosen: TopK) -> tuple[int, int, int, int]:
     return chosen.ids.data_ptr(), chosen.ids.stride(0), chosen.weights.data_ptr(), chosen.weights.stride(0)
 
 

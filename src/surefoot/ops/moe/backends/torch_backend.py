@@ -9,7 +9,7 @@ from surefoot.devices import Gpu
 from surefoot.ops.linear.backends import base as linear
 from surefoot.ops.linear.backends.torch_backend import TorchBackend as LinearTwin
 from surefoot.ops.linear.spec import LinearSpec
-from surefoot.ops.moe.backends.base import Chosen, ExpertsBackend, Layer, Mix, Scored, Side
+from surefoot.ops.moe.backends.base import ExpertsBackend, Layer, Mix, RouterLogits, Side, TopK
 from surefoot.ops.moe.kernels.arguments import RELU2
 from surefoot.ops.moe.spec import ExpertsSpec
 from surefoot.runtime.backends import Fit
@@ -25,7 +25,7 @@ class TorchBackend(ExpertsBackend):
 
     @staticmethod
     @torch.inference_mode()  # outside it, PyTorch refuses to write to results that were made in it
-    def route(scored: Scored, out: Chosen) -> None:
+    def route(scored: RouterLogits, out: TopK) -> None:
         (logits, bias, padding, rule), top_k = scored, out.ids.shape[1]
         logits = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         scores = logits.softmax(1) if rule.is_softmax else _sigmoid(logits)
@@ -56,10 +56,10 @@ class _Twin:
     layer: Layer
 
     @torch.inference_mode()
-    def __call__(self, x: Tensor, routing: Chosen | Scored, out: Tensor) -> None:
+    def __call__(self, x: Tensor, routing: TopK | RouterLogits, out: Tensor) -> None:
         spec, layer, shape = self.spec, self.layer, (len(x), self.spec.top_k)
-        if isinstance(routing, Scored):
-            chosen = Chosen(x.new_empty(shape, dtype=torch.int32), x.new_empty(shape, dtype=torch.float32))
+        if isinstance(routing, RouterLogits):
+            chosen = TopK(x.new_empty(shape, dtype=torch.int32), x.new_empty(shape, dtype=torch.float32))
             TorchBackend.route(routing, chosen)
             routing = chosen
         ids, (first, second) = self._local(routing.ids), spec.sides

@@ -1,11 +1,9 @@
 """Declares the kernels' parameters, and the small kernels that both backends use."""
 
-from typing import Any
-
 import torch
 
 from surefoot.devices import Gpu
-from surefoot.ops.linear.backends.variants import aligned_matrix, element_of, quantized_parameter
+from surefoot.ops.linear.backends.variants import aligned_matrix, element_of, quantized_parameter, small_kernel
 from surefoot.ops.linear.kernels.arguments import Matrix, Sizes
 from surefoot.ops.linear.spec import K_MULTIPLE, LinearSpec
 from surefoot.ops.moe.kernels import arguments as args
@@ -38,7 +36,7 @@ def gemm_parameters(side: LinearSpec, gpu: Gpu) -> Parameters:
 def logits_variant(dtype: torch.dtype, gpu: Gpu) -> Variant:
     rows = aligned_matrix(dtype)
     declared = parameters(x=rows, weight=rows, bias=Matrix(pointer(dtype), I64), out=Matrix(_FLOATS, I64), sizes=_SIZES)
-    return _small_kernel("logits", declared, args.PlainConstants(gpu.has_pdl), warps=8)
+    return small_kernel(KERNELS, "logits", declared, args.PlainConstants(gpu.has_pdl), warps=8)
 
 
 def route_variant(choices: int, rounded: torch.dtype | None, gpu: Gpu) -> Variant:
@@ -48,25 +46,21 @@ def route_variant(choices: int, rounded: torch.dtype | None, gpu: Gpu) -> Varian
     declared = parameters(logits=_ANY_FLOATS, choice_bias=_ANY_FLOATS, rule=rule)
     declared += parameters(padding=args.Padding(pointer(torch.uint8)), routing=_ROUTING, tiles=_TILES)
     constants = args.RouteConstants(width, rounded is not None, gpu.has_pdl)
-    return _small_kernel("route", declared + _inputs(rounded, gpu), constants, warps=1)
+    return small_kernel(KERNELS, "route", declared + _inputs(rounded, gpu), constants, warps=1)
 
 
 def plan_variant(experts: int, counts: bool, places: bool, rounded: torch.dtype | None, gpu: Gpu) -> Variant:
     declared = parameters(routing=_ROUTING, tiles=_TILES, counters=args.Counters(_INTEGERS, _INTEGERS, I32))
     width = next(each for each in PLAN_WIDTHS if experts <= each)
     constants = args.PlanConstants(width, counts, places, rounded is not None, gpu.has_pdl)
-    return _small_kernel("plan", declared + _inputs(rounded, gpu), constants)
+    return small_kernel(KERNELS, "plan", declared + _inputs(rounded, gpu), constants)
 
 
 def combine_variant(dtype: torch.dtype, gpu: Gpu) -> Variant:
     rows = aligned_matrix(dtype)
     declared = parameters(routing=_ROUTING, sizes=_SIZES._replace(n=_SIZES.k), results=rows, out=rows)
-    return _small_kernel("combine", declared, args.PlainConstants(gpu.has_pdl))
+    return small_kernel(KERNELS, "combine", declared, args.PlainConstants(gpu.has_pdl))
 
 
 def _inputs(dtype: torch.dtype | None, gpu: Gpu) -> Parameters:
     return parameters(x=aligned_matrix(dtype or torch.float32), quantized=quantized_parameter(gpu), sizes=_SIZES)
-
-
-def _small_kernel(name: str, declared: Parameters, constants: Any, warps: int = 4) -> Variant:
-    return Variant(f"{KERNELS}.{name}", name, declared, constants, warps, strict=True, max_carveout=True)

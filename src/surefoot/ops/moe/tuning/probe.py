@@ -10,7 +10,7 @@ from surefoot.ops.linear.backends.tuned import BANDS
 from surefoot.ops.linear.backends.variants import rounds_inputs
 from surefoot.ops.linear.tuning.bands import Call
 from surefoot.ops.linear.tuning.probe import random_weight
-from surefoot.ops.moe.backends.base import Chosen, ExpertsBackend, Layer, Side
+from surefoot.ops.moe.backends.base import ExpertsBackend, Layer, Side, TopK
 from surefoot.ops.moe.backends.torch_backend import TorchBackend
 from surefoot.ops.moe.backends.workspace import lay_out
 from surefoot.ops.moe.spec import ACTIVATIONS, ExpertsSpec
@@ -32,13 +32,13 @@ class Probe:
         scores = torch.rand(self.layers, _MOST_TOKENS, max(spec.experts, spec.top_k), device=device).topk(spec.top_k)
         self._ids, self._weights, self.expected = scores.indices.int(), scores.values, torch.empty_like(self._x)
         twin = TorchBackend(replace(spec, fp8_inputs=rounds, batch_invariant=False), _MOST_TOKENS, device)
-        twin.bind(self._layer)(self._x, Chosen(self._ids[0], self._weights[0]), self.expected)
+        twin.bind(self._layer)(self._x, TopK(self._ids[0], self._weights[0]), self.expected)
 
     def bind(self, backend: ExpertsBackend, tokens: int) -> Call:
         mix, x, out = backend.bind(self._layer), self._x[:tokens], torch.full_like(self._x[:tokens], torch.nan)
 
         def call(layer: int) -> torch.Tensor:
-            mix(x, Chosen(self._ids[layer, :tokens], self._weights[layer, :tokens]), out)
+            mix(x, TopK(self._ids[layer, :tokens], self._weights[layer, :tokens]), out)
             return out
 
         return call
