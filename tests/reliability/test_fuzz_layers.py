@@ -50,7 +50,11 @@ def test_linear(block, seeds):
 
 
 def test_experts(block, seeds):
-    """Its tolerance is for a norm over many columns, so no layer is very narrow."""
+    """Its tolerance is for a norm over many columns, so no layer is very narrow.
+
+    Where the activations are rounded to e4m3, the first product is exact. Otherwise the reference itself would move by
+    nearly the whole tolerance with the last bits of those sums.
+    """
     for seed in seeds:
         with seeded(seed) as dice:
             tokens, count = (1 + spread(dice, most) for most in ((1500, 20) if HAS_GPU else (6, 3)))
@@ -59,6 +63,7 @@ def test_experts(block, seeds):
             if options["activation"] != "relu2":
                 options |= {"limit": dice.choice([None, 2.0]), "interleaved": dice.random() < 0.3}
             top_k, bias = dice.randint(1, min(count, 9)), dice.random() < 0.5
+            options["exact"] = "-" in format_of(seed)
             case = ExpertsCase(format_of(seed), count, top_k, *sizes, dtype=dtype_of(block), bias=bias, **options)
             (x, ids, weights), backend = case.inputs(tokens), backend_of(dice)
             x, logits = laid_out(x, dice.choice(ALIGNED * 4 + MISALIGNED[:2])), randn(tokens, count)

@@ -15,12 +15,12 @@ import surefoot as sf
 
 
 def requests(dice):
-    """Many share a prefix. Each always has the same seed."""
+    """Many share a prefix. Each always has the same seed. vLLM warms up its kernel for logprobs only with 5."""
     prefixes = [dice.choices(range(200), k=dice.randint(16, 200)) for _ in range(6)]
     for seed in range(60):
         prompt = dice.choice(prefixes) + dice.choices(range(200), k=dice.randint(1, 60))
         filters = dice.choice([{"temperature": 0}, {"top_k": 20, "top_p": 0.95, "seed": seed}, {"seed": seed}])
-        options = {"max_tokens": dice.randint(1, 120), "logprobs": 0, "detokenize": False, "ignore_eos": True}
+        options = {"max_tokens": dice.randint(1, 120), "logprobs": 5, "detokenize": False, "ignore_eos": True}
         yield {"prompt_token_ids": prompt}, vllm.SamplingParams(**options, **filters)
 
 
