@@ -29,8 +29,7 @@ def release(request, tmp_path_factory):
 
 def python(code, *arguments, **settings):
     """With the package from the folder ``code``."""
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment |= {"PYTHONPATH": str(code / "src")} | settings
+    environment = os.environ | {"PYTHONPATH": str(code / "src")} | settings
     return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
 
 
@@ -79,6 +78,6 @@ def test_its_bundle_opens_and_is_brought_up_to_date_without_the_model(release, t
 
 def test_what_it_tuned_still_applies(release, tmp_path):
     example, cache = release / "examples/autotune.py", {"SUREFOOT_CACHE_DIR": str(tmp_path)}
-    assert "(tuned: " not in output_of(python(ROOT, example, **cache))
+    assert "tuning-v1.json" not in output_of(python(ROOT, example, **cache))
     output_of(python(release, example, SUREFOOT_AUTOTUNE="on", **cache))
-    assert "(tuned: " in output_of(python(ROOT, example, **cache))
+    assert "tuning-v1.json" in output_of(python(ROOT, example, **cache))
