@@ -5,6 +5,7 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel
 from transformers.models.qwen2_vl.modeling_qwen2_vl import Qwen2VisionTransformerPretrainedModel
 
 import surefoot as sf
@@ -15,6 +16,8 @@ from tests.deploy.configs import GEMMA3_4B, attention_of, save
 from tests.deploy.test_model import BUILT_WRAPPERS, NEEDED
 from tests.support import JUNK
 
+NOT_AUTO = {"qwen2_vl": Qwen2VisionTransformerPretrainedModel, "qwen2_5_vl": Qwen2_5_VisionTransformerPretrainedModel}
+
 
 @pytest.mark.parametrize("family", BUILT_WRAPPERS)
 def test_its_heads_are_those_of_the_tower_that_transformers_builds(tmp_path, family):
@@ -23,11 +26,7 @@ def test_its_heads_are_those_of_the_tower_that_transformers_builds(tmp_path, fam
     setattr(vision, "depth" if hasattr(vision, "depth") else "num_hidden_layers", 1)
     config.to_json_file(tmp_path / "config.json", use_diff=False)
     with torch.device("meta"):
-        built = (
-            Qwen2VisionTransformerPretrainedModel(vision)
-            if family == "qwen2_vl"
-            else transformers.AutoModel.from_config(vision)
-        )
+        built = NOT_AUTO.get(family, transformers.AutoModel.from_config)(vision)
     layer = next(each for each in built.modules() if type(each).__name__.endswith("Attention"))
     (spec,) = towers_of(read_model(str(tmp_path)))
     assert (spec.q_heads, spec.head_dim) == (layer.num_heads, layer.head_dim)

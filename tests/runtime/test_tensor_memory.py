@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import triton
 
 import surefoot as sf
 from surefoot.devices import GPUS
@@ -19,10 +20,12 @@ POINTERS = parameters(p=products.Pointers(*[pointer(torch.float16, 16)] * 3))
 #: Tensor memory has 128 rows, so 256 rows of float32 take twice their columns.
 FITS, TOO_WIDE = (Variant(products.__name__, "product", POINTERS, products.Constants(256, n), 8) for n in (256, 512))
 REASON = "the kernel needs 1,024 columns of tensor memory, and sm100 has 512"
+if triton.__version__.startswith("3.6."):  # which fails on that kernel by itself
+    REASON = "RuntimeError: PassManager::run failed"
 
 
 def test_a_kernel_that_needs_too_much_tensor_memory_is_refused():
-    with pytest.raises(sf.BundleError, match=rf"product.*BLOCK_N=512.*\n{REASON}$"):
+    with pytest.raises(sf.BundleError, match=rf"(?s)product.*BLOCK_N=512.*\n{REASON}$"):
         finder.find([TOO_WIDE], B200)
 
 
