@@ -125,10 +125,9 @@ def _a(kind: type, qualified: bool = True) -> str:
     return f"{'an' if name[0].lower() in 'aeio' else 'a'} {name}"
 
 
-def one_of(name: str, value: object, allowed: Collection[str]) -> str:
+def one_of(name: str, value: object, allowed: Collection[str]) -> None:
     if not isinstance(value, str) or value not in allowed:
         raise InputError(f"{name} is {value!r}; it must be one of {', '.join(allowed)}.")
-    return value
 
 
 def _fits(found: Sequence[int], shape: Sequence[int | str]) -> bool:

@@ -28,7 +28,8 @@ class Absorbed:
 
 def take_over(layer: Any, vllm_config: Any) -> bool:
     """vLLM adds LoRA's adapters inside those methods. Before 0.36 it has only the second."""
-    is_plain = vllm_config.lora_config is None and hasattr(layer, "_prepare_mqa_query")
-    if ours := LatentProjections.around(layer.impl.planner.attention) if is_plain else None:
+    if vllm_config.lora_config is not None or not hasattr(layer, "_prepare_mqa_query"):
+        return False
+    if ours := LatentProjections.around(layer.impl.planner.attention):
         Absorbed(layer, ours)
     return ours is not None
