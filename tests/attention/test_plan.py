@@ -68,8 +68,9 @@ def length(tile, split):
 def test_the_items_hold_every_row_and_key_once_and_their_results_fit(requests, repeat, sms, vectors):
     requests, rows = requests * repeat, Counter()
     queues = list(plan(requests, sms, vectors))
+    own, total, free = queues[0].params.vectors, sum(queue.params.vectors for queue in queues), 0
     is_mixed = all(queue.items for queue in queues)
-    for queue in queues:
+    for queue, room in zip(queues, (max(own, total // 3) if is_mixed else total, total), strict=True):
         tiles = {tile for tile, _ in queue.items}
         assert sorted(queue.items) == sorted((tile, split) for tile in tiles for split in range(tile.splits))
         for tile in tiles:
@@ -78,15 +79,14 @@ def test_the_items_hold_every_row_and_key_once_and_their_results_fit(requests, r
             assert tile.splits == 1 or length(tile, tile.splits - 1) > 0
         assert sorted(queue.split_tiles) == sorted(tile for tile in tiles if tile.splits > 1)
 
-        first, room = queue.params.first_vector, queue.params.vectors
-        if not is_mixed:
-            first, room = 0, sum(each.params.vectors for each in queues)
+        first = min((tile.vector for tile in queue.split_tiles), default=free)
+        assert first >= free
         free = first
         for tile, end in zip(queue.split_tiles, queue.split_ends, strict=True):
             assert tile.vector == free
             free = tile.vector + tile.splits * SPEC.kv_heads * (tile.row_stop - tile.row_start)
             assert free == first + end
-        assert free <= first + room
+        assert free <= room
 
         lengths = [tile.keys for tile, _ in queue.items]
         assert all(later <= earlier + lengths[0] / 100 for earlier, later in pairwise(lengths))
@@ -105,6 +105,12 @@ def test_no_worker_is_left_as_the_tail(requests):
         for _ in range(SPEC.kv_heads):
             heappush(loads, heappop(loads) + length(*item))
     assert max(loads) < 1.2 * sum(loads) / len(loads)
+
+
+def test_beside_a_prefill_decodes_borrow_the_room_to_be_split():
+    decode, prefill = plan([(4, 24_576)] * 5 + [(1024, 4096)], vectors=1000)  # two splits each would take 1,280
+    assert prefill.items
+    assert len(decode.split_tiles) == 5
 
 
 @pytest.mark.parametrize(
@@ -133,8 +139,8 @@ def segment_starts(stop, window):
     vectors=st.none() | st.integers(0, 8000),
 )
 def test_with_batch_invariance_splits_hold_whole_segments_and_each_has_room(requests, window, vectors):
-    free = 0
-    for queue in plan(requests, vectors=vectors, spec=replace(SPEC, batch_invariant=True, window=window)):
+    free, queues = 0, list(plan(requests, vectors=vectors, spec=replace(SPEC, batch_invariant=True, window=window)))
+    for queue in queues:
         for tile in sorted(queue.split_tiles, key=lambda tile: tile.vector):
             *starts, end = islice(segment_starts(inf, window), len(list(segment_starts(tile.stop, window))) + 1)
             origin = tile.start - tile.start % (end - starts[-1])
@@ -144,7 +150,7 @@ def test_with_batch_invariance_splits_hold_whole_segments_and_each_has_room(requ
             assert tile.splits == 1 + sum(start > tile.start for start in starts)
             assert tile.vector >= free
             free = tile.vector + tile.splits * SPEC.kv_heads * (tile.row_stop - tile.row_start)
-    assert free <= queue.params.first_vector + queue.params.vectors
+    assert free <= sum(queue.params.vectors for queue in queues)
 
 
 @pytest.mark.parametrize(

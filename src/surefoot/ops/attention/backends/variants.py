@@ -29,7 +29,7 @@ _SCORE_ARGS = args.ScoreArgs(F32, F32, _FLOATS, _FLOATS)
 _WORK = args.WorkList(_RECORDS, _RECORDS, _RECORDS, _RECORDS, _RECORDS, pointer(torch.float32, 16), _FLOATS, I32)
 _CHOICE = args.QueueChoice(I32, I32, I32)
 _QUEUE = args.QueueParams(
-    _INTS, _INTS, _INTS, _INTS, _INTS, _INTS, I32, I32, I32, I32, I32, I32, F32, F32, F32, F32, F32, F32
+    _INTS, _INTS, _INTS, _INTS, _INTS, _INTS, I32, I32, I32, I32, I32, F32, F32, F32, F32, F32, F32
 )
 
 

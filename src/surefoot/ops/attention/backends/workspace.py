@@ -25,7 +25,8 @@ from surefoot.runtime.workspace import REGION_ALIGNMENT
 _MOST_ROWS = MAX_SEQ_LEN // 2  # of q, by token and head: a work id for each fits in 32 bits
 # Room for partial results, in portable tiles for each SM. With more items, whole tiles balance well enough.
 _DECODE_SPLITS, _PREFILL_SPLITS = 4, 3
-_HOPPER_LATENT_ROWS = 128  # two of its tiles, which are four times as tall
+# The least for each SM where a backend's tiles for MLA are taller than the portable ones: two of its tiles.
+_LATENT_VECTORS = {"sm90": 128}
 
 
 class Capacity(NamedTuple):
@@ -88,11 +89,10 @@ class Layout:
 
         def queue_params(queue: int, capacity: Capacity, tiling: Tiling) -> QueueParams:
             scratch = [starts[name] + queue * regions[name] // 2 for name in QueueParams._fields if name in regions]
-            bounds = capacity.tiles, queue * self.decode.vectors, capacity.vectors
             shape = tiling.block_m, tiling.block_n, self.sms * tiling.programs
             item, merge, saturation, jitter, vector, stagger = tiling.costs
             costs = *(keys / tiling.block_n for keys in (item, merge, vector)), saturation, jitter, stagger
-            return QueueParams._make((*scratch, *bounds, *shape, *costs))
+            return QueueParams._make((*scratch, *capacity, *shape, *costs))
 
         work = WorkList._make((*(starts[name] for name in WorkList._fields[:-1]), int(is_pending)))
         return Placed(
@@ -163,8 +163,7 @@ def _unconstrained(spec: AttentionSpec, limits: Limits, gpu: Gpu) -> Layout:
     prefill_requests = min(limits.max_requests, limits.max_tokens // (decode_rows // spec.group + 1))
     prefill_tiles = ceil_div(limits.max_tokens * spec.group, prefill.block_m) + prefill_requests
     shares = gpu.sms * (2 if spec.batch_invariant else 1)  # then a split stores a result for each of its segments
-    is_tall = head_blocks(spec).is_latent and gpu.arch == "sm90" and not spec.batch_invariant
-    least = _HOPPER_LATENT_ROWS if is_tall else 0
+    least = _LATENT_VECTORS.get(gpu.arch, 0) if head_blocks(spec).is_latent and not spec.batch_invariant else 0
     capacities = (
         Capacity(decode_tiles, shares * max(_DECODE_SPLITS * decode.block_m, least)),
         Capacity(prefill_tiles, shares * max(_PREFILL_SPLITS * prefill.block_m, least) if prefill_requests else 0),

@@ -120,8 +120,7 @@ class QueueParams(NamedTuple):
     tile_places: Pointer  # within its class
     class_sizes: Pointer  # scratch: items, by class
     max_tiles: Int
-    first_vector: Int  # the queue's space for partial results
-    vectors: Int
+    vectors: Int  # the queue's own room for partial results. See `capacity`
     block_m: Int
     block_n: Int
     workers: Int

@@ -1,7 +1,5 @@
 """Turns a batch's lengths into the work list, without the host seeing them."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
@@ -14,7 +12,9 @@ from surefoot.ops.attention.kernels.arguments import (
     Requests,
     WorkList,
 )
-from surefoot.ops.attention.kernels.segments import count_segments, segment_index, segment_length, splits_origin
+from surefoot.ops.attention.kernels.capacity import capacity_of
+from surefoot.ops.attention.kernels.requests import Span, clamp, keys_of, load_optional, queries_of
+from surefoot.ops.attention.kernels.segments import count_segments, segment_length, splits_origin
 from surefoot.ops.attention.kernels.splitting import QueueStats, choose_limit, choose_section, partials_of, split_length
 from surefoot.ops.attention.kernels.worklist import (
     DECODE,
@@ -32,11 +32,6 @@ from surefoot.runtime.kernels.pdl import pdl_launch_dependents, pdl_wait
 
 _MAX_SEQ_LEN = tl.constexpr(MAX_SEQ_LEN)
 _CLASSES = tl.constexpr(CLASSES)
-
-
-class Span(NamedTuple):
-    start: tl.tensor
-    length: tl.tensor
 
 
 @triton.jit
@@ -58,7 +53,7 @@ def plan(
         params = decode
     else:
         params = prefill
-    tokens = _clamp(tl.load(batch.cu_seqlens_q + batch.requests), 0, batch.max_tokens)
+    tokens = clamp(tl.load(batch.cu_seqlens_q + batch.requests), 0, batch.max_tokens)
     tl.store(params.class_sizes + tl.arange(0, _CLASSES), 0)
 
     tiles, one_each, is_mixed = _count_tiles(batch, queue, params, C.BLOCK)
@@ -67,12 +62,7 @@ def plan(
     if tiles > 0:
         stats = _write_tiles(batch, mask_args, work, queue, params, tiles, one_each, is_mixed, C)
         tl.debug_barrier()
-        if C.INVARIANT:
-            capacity = _share_capacity(batch, mask_args, queue, decode.vectors, prefill.vectors, C.BLOCK)
-        elif is_mixed:
-            capacity = Span(params.first_vector, params.vectors)
-        else:  # the other queue's room is free
-            capacity = Span(tl.zeros_like(tiles), decode.vectors + prefill.vectors)
+        capacity = capacity_of(queue, batch, mask_args, decode.vectors, prefill.vectors, is_mixed, C)
         limit = choose_limit(params, batch.heads, capacity.length, stats, C)
         _classify(params, stats, limit, C.BLOCK)
         tl.debug_barrier()
@@ -105,7 +95,7 @@ def _count_tiles(
     for first in range(0, batch.requests, BLOCK):
         request = first + tl.arange(0, BLOCK)
         valid = request < batch.requests
-        rows = _queries(batch, request, valid).length * batch.group
+        rows = queries_of(batch, request, valid).length * batch.group
         tiles = tl.where((rows <= batch.decode_rows) == (queue == DECODE), tl.cdiv(rows, params.block_m), 0)
         ends = total + tl.cumsum(tiles.to(tl.int64), 0)
         tl.store(params.tile_ends + request, tl.minimum(ends, params.max_tiles).to(tl.int32), mask=valid)
@@ -139,9 +129,9 @@ def _write_tiles(
         request, tiles_before = index, index
         if not one_each:
             request, tiles_before = _search(params.tile_ends, batch.requests, index)
-        queries = _queries(batch, request, valid)
-        keys = _keys(batch, request, valid)
-        kv_start = _clamp(_optional(batch.kv_starts, request, valid), 0, _MAX_SEQ_LEN)
+        queries = queries_of(batch, request, valid)
+        keys = keys_of(batch, request, valid)
+        kv_start = clamp(load_optional(batch.kv_starts, request, valid), 0, _MAX_SEQ_LEN)
 
         row_start = (index - tiles_before) * params.block_m
         row_stop = tl.minimum(row_start + params.block_m, queries.length * batch.group)
@@ -150,8 +140,8 @@ def _write_tiles(
         if is_given(mask_args.key_stops):
             offsets = Span(row_start // batch.group, tl.cdiv(row_stop, batch.group) - row_start // batch.group)
             furthest_stop = _greatest(mask_args.key_stops + queries.start, offsets, valid)
-            key_stop = _clamp(furthest_stop, key_stop, keys)
-        key_start = _clamp(position + row_start // batch.group + 1 - mask_args.window, 0, key_stop)
+            key_stop = clamp(furthest_stop, key_stop, keys)
+        key_start = clamp(position + row_start // batch.group + 1 - mask_args.window, 0, key_stop)
 
         tile = Tile(request, queries.start, position, kv_start, row_start, row_stop, key_start, key_stop)
         store_tile(work, entry(queue, index), tile, valid)
@@ -165,28 +155,6 @@ def _write_tiles(
         total, longest = total + blocks, tl.maximum(longest, blocks)
     granularity = segment_length(tl.max(furthest) - 1, mask_args) // params.block_n if C.INVARIANT else 1
     return QueueStats(tiles, tl.sum(total), tl.max(longest), granularity, is_mixed)
-
-
-@triton.jit
-def _share_capacity(
-    batch: Requests, mask_args: MaskArgs, queue: tl.tensor, decode: tl.tensor, prefill: tl.tensor, BLOCK: tl.constexpr
-) -> Span:
-    """The queue's vectors: its own, and those that the other could not use if it stored every segment."""
-    total = decode + prefill
-    decode_needs, prefill_needs = tl.zeros([BLOCK], tl.int64), tl.zeros([BLOCK], tl.int64)
-    for first in range(0, batch.requests, BLOCK):
-        request = first + tl.arange(0, BLOCK)
-        queries = _queries(batch, request, request < batch.requests).length
-        keys = tl.maximum(_keys(batch, request, request < batch.requests), 1)
-        oldest = tl.maximum(keys - queries + 1 - mask_args.window, 0)
-        segments = segment_index(keys - 1, mask_args) - segment_index(oldest, mask_args) + 1
-        needs = tl.where(segments > 1, segments.to(tl.int64) * queries * batch.group * batch.heads, 0)
-        is_decode = queries * batch.group <= batch.decode_rows
-        decode_needs += tl.where(is_decode, needs, 0)
-        prefill_needs += tl.where(is_decode, 0, needs)
-    border = tl.minimum(tl.sum(decode_needs), tl.maximum(decode, total - tl.sum(prefill_needs)))
-    border = _clamp(border, 0, total).to(tl.int32)
-    return Span(tl.where(queue == DECODE, 0, border), tl.where(queue == DECODE, border, total - border))
 
 
 @triton.jit
@@ -253,24 +221,6 @@ def _splits_of(
 
 
 @triton.jit
-def _queries(batch: Requests, request: tl.tensor, valid: tl.tensor) -> Span:
-    start = _clamp(tl.load(batch.cu_seqlens_q + request, mask=valid, other=0), 0, batch.max_tokens)
-    stop = _clamp(tl.load(batch.cu_seqlens_q + request + 1, mask=valid, other=0), start, batch.max_tokens)
-    return Span(start, stop - start)
-
-
-@triton.jit
-def _keys(batch: Requests, request: tl.tensor, valid: tl.tensor) -> tl.tensor:
-    keys = tl.load(batch.seq_lens + request, mask=valid, other=0) - _optional(batch.key_offsets, request, valid)
-    return _clamp(keys, 0, _MAX_SEQ_LEN)
-
-
-@triton.jit
-def _optional(values: tl.tensor, request: tl.tensor, valid: tl.tensor) -> tl.tensor:
-    return tl.load(values + request, mask=tl.where(is_given(values), valid, False), other=0)
-
-
-@triton.jit
 def _greatest(values: tl.tensor, spans: Span, valid: tl.tensor) -> tl.tensor:
     """In each span of values, and at least 0."""
     lengths, greatest = tl.where(valid, spans.length, 0), tl.zeros_like(spans.start)
@@ -292,8 +242,3 @@ def _search(ends: tl.tensor, count: tl.tensor, points: tl.tensor) -> tuple[tl.te
         index = tl.where(passed, probe + 1, index)
         begins = tl.where(passed, end, begins)
     return index, begins
-
-
-@triton.jit
-def _clamp(value: tl.tensor, least: tl.tensor, most: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(value, least), most)
