@@ -1,28 +1,15 @@
 """Requests arrive, grow and leave, for as many steps as ``--cases`` says."""
 
-import gc
-import os
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
-import surefoot as sf
 from tests.reliability.serving import REQUESTS, Server
+from tests.reliability.usage import usage
 from tests.support import HAS_GPU
 
 SAMPLES = 200 if HAS_GPU else 20
-
-
-def usage():
-    gc.collect()
-    return {
-        "kernels": sf.stats(),
-        "gpu bytes": (torch.cuda.memory_allocated(), torch.cuda.memory_reserved()),
-        "python blocks": sys.getallocatedblocks(),
-        "resident bytes": int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE"),
-    }
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads its memory from /proc")

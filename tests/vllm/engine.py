@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 HAS_GPU = torch.cuda.is_available()
-CPU_HOST = str(Path(__file__).with_name("cpu_host"))
+CPU_HOST, CHECKOUT = str(Path(__file__).with_name("cpu_host")), str(Path(__file__).parents[2])
 #: Steps of 32 tokens, so that any longer prompt is prefilled in chunks.
 ARGUMENTS = {
     "attention_backend": "CUSTOM",
@@ -39,9 +39,10 @@ def environment(**changes):
     loopback = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     values = os.environ | loopback | {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
     values.pop("PYTHONDONTWRITEBYTECODE", None)  # each process would spend half a minute more on imports
+    path = None if HAS_GPU else CPU_HOST, values.get("PYTHONPATH"), CHECKOUT
+    values["PYTHONPATH"] = os.pathsep.join(filter(None, path))
     if not HAS_GPU:
-        path = os.pathsep.join(filter(None, [CPU_HOST, values.get("PYTHONPATH")]))
-        values |= {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+        values |= {"CUDA_VISIBLE_DEVICES": "", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     return values | changes
 
 

@@ -1,17 +1,13 @@
 """The program of `test_soak`: requests arrive at a vLLM engine whose cache is too small for them all."""
 
-import gc
 import json
 import math
-import os
 import random
 import sys
-from pathlib import Path
 
-import torch
 import vllm
 
-import surefoot as sf
+from tests.reliability.usage import usage
 
 
 def requests(dice):
@@ -22,15 +18,6 @@ def requests(dice):
         filters = dice.choice([{"temperature": 0}, {"top_k": 20, "top_p": 0.95, "seed": seed}, {"seed": seed}])
         options = {"max_tokens": dice.randint(1, 120), "logprobs": 5, "detokenize": False, "ignore_eos": True}
         yield {"prompt_token_ids": prompt}, vllm.SamplingParams(**options, **filters)
-
-
-def usage():
-    gc.collect()
-    return {
-        "kernels": sf.stats(),
-        "gpu bytes": [torch.cuda.memory_allocated(), torch.cuda.memory_reserved()],
-        "resident bytes": int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE"),
-    }
 
 
 class Soak:

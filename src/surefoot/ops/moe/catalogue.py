@@ -7,6 +7,6 @@ from surefoot.ops.moe.spec import ExpertsSpec
 
 
 def catalogue() -> Iterator[ExpertsSpec]:
-    for side in linear.catalogue():
-        format = {name: value for name, value in vars(side).items() if name not in ("n", "k")}
+    for projection in linear.catalogue():
+        format = {name: value for name, value in vars(projection).items() if name not in ("n", "k")}
         yield ExpertsSpec(experts=128, top_k=8, hidden=2048, width=768, **format)

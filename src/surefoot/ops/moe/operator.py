@@ -39,7 +39,7 @@ class MixtureOfExperts(Operator[ExpertsSpec, SampleLayer]):
         return *model.unread_experts, *dict.fromkeys(f"the experts ({r})" for r in reasons if isinstance(r, str))
 
     def describe(self, spec: ExpertsSpec) -> str:
-        return spec.sides[0].describe_format()
+        return spec.projections[0].describe_format()
 
     def stand_in(self, spec: ExpertsSpec) -> ExpertsSpec:
         return small(spec)

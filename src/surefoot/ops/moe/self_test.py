@@ -31,7 +31,7 @@ class SampleLayer:
     def __init__(self, spec: ExpertsSpec, device: torch.device) -> None:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            stored = [random_weight(side, torch.device("cpu"), spec.experts) for side in spec.sides]
+            stored = [random_weight(projection, torch.device("cpu"), spec.experts) for projection in spec.projections]
         self.spec, self.matrices = spec, [each.dequantize().double() for each in stored]
         on_device = [each.map(lambda tensor: tensor.to(device)) for each in stored]
         with within_a_call():  # no model has this shape, so it is not worth tuning

@@ -47,11 +47,11 @@ class ExpertsSpec:
                     f"{name} is {size}; it must be a multiple of {K_MULTIPLE}. Pad the weights with zeros."
                 )
         object.__setattr__(self, "gated", checks.switch("gated", self.gated))
-        checked = self.side(1, K_MULTIPLE)
+        checked = self.projection(1, K_MULTIPLE)
         for name in ("block_scales", "fp8_inputs", "batch_invariant"):
             object.__setattr__(self, name, getattr(checked, name))
 
-    def side(self, n: int, k: int) -> LinearSpec:
+    def projection(self, n: int, k: int) -> LinearSpec:
         return LinearSpec(
             n=n,
             k=k,
@@ -64,6 +64,6 @@ class ExpertsSpec:
         )
 
     @property
-    def sides(self) -> tuple[LinearSpec, LinearSpec]:
+    def projections(self) -> tuple[LinearSpec, LinearSpec]:
         """One expert's two linear layers."""
-        return self.side(self.width * (1 + self.gated), self.hidden), self.side(self.hidden, self.width)
+        return self.projection(self.width * (1 + self.gated), self.hidden), self.projection(self.hidden, self.width)

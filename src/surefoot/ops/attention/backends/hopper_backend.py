@@ -9,7 +9,7 @@ from surefoot.ops.attention.backends.hopper_tiles import (
     plan_tilings,
     why_no_tilings,
 )
-from surefoot.ops.attention.backends.hopper_variants import box_of, hopper_variants
+from surefoot.ops.attention.backends.hopper_variants import box_of, has_tall_boxes, hopper_variants
 from surefoot.ops.attention.backends.tensors import Scaled, alignment, cache_tensor
 from surefoot.ops.attention.backends.tiles import Tilings
 from surefoot.ops.attention.backends.variants import AttentionVariants
@@ -53,6 +53,8 @@ class HopperBackend(WorkListBackend[HopperTilings]):
         # Stands in for an empty cache. No item has keys then, but TMA touches the base even to read zeros outside it.
         self._no_cache = torch.empty(layout.spec.head_dim, dtype=layout.spec.cache_dtype, device=device)
         self._choice = QueueChoice(1, 1, round(_DECODERS * layout.sms))
+        fills_a_box = (layout.spec.page_size or 0) % TALL_BOX_SLOTS == 0
+        self._takes_tall_boxes = fills_a_box and any(has_tall_boxes(layout.spec, tiling) for tiling in self._tilings)
 
     def describe(self) -> list[str]:
         steps = f"a step with query lengths up to {self._longest_decode}", "any other step"
@@ -69,7 +71,7 @@ class HopperBackend(WorkListBackend[HopperTilings]):
         keys, values = cache_tensor("cache.k", k), cache_tensor("cache.v", v)
         both = (CacheTensor(*keys[:4]), k.stored.shape), (CacheTensor(*values[:4]), v.stored.shape)
         maps = tall_maps = [self._tensor_map(*each, BOX_SLOTS) for each in both]
-        if (self._spec.page_size or 0) % TALL_BOX_SLOTS == 0 and any(tiling.tall_boxes for tiling in self._tilings):
+        if self._takes_tall_boxes:
             tall_maps = [self._tensor_map(*each, TALL_BOX_SLOTS) for each in both]
         return *maps, *tall_maps, int(self._spec.cache_dtype == torch.float8_e5m2), *keys, *values
 

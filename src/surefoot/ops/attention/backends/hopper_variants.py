@@ -25,6 +25,12 @@ def box_of(head_dim: int, itemsize: int, slots: int) -> tuple[int, int, int, int
     return 1, 1, slots, min(128 // itemsize, head_pieces(head_dim)[0])
 
 
+def has_tall_boxes(spec: AttentionSpec, tiling: HopperTiling) -> bool:
+    """Whether the kernel has the code to copy them. It does so only from pages that they divide."""
+    may_gather = gathers(spec) or spec.batch_invariant  # and then a loader has no registers for a third way
+    return tiling.tall_boxes and tiling.block_n >= TALL_BOX_SLOTS and not may_gather
+
+
 def hopper_variants(spec: AttentionSpec, tilings: HopperTilings, gpu: Gpu) -> AttentionVariants:
     if spec.cache_dtype == torch.float8_e5m2:  # see `Codes`
         spec = replace(spec, kv_dtype=torch.float8_e4m3fn)
@@ -45,13 +51,12 @@ def _attend(spec: AttentionSpec, tiling: HopperTiling, prefill_rows: int, portab
         PARTS=prefill_rows // tiling.block_m,
         PREFETCH_N=tiling.prefetch_n,
     )
-    may_gather = gathers(spec) or spec.batch_invariant  # and then a loader has no registers for a third way
     constants = HopperConstants(
         **{name: value for name, value in common._asdict().items() if name in HopperConstants._fields},
         WIDE=tiling.is_wide,
         SWAP_AB=tiling.swap_ab,
         GATHERS=gathers(spec),
-        TALL_BOXES=tiling.tall_boxes and tiling.block_n >= TALL_BOX_SLOTS and not may_gather,
+        TALL_BOXES=has_tall_boxes(spec, tiling),
         STAGES=tiling.stages,
         FP8_STAGES=tiling.fp8_stages,
         Q_STAGES=tiling.q_stages,

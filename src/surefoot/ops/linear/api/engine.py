@@ -1,7 +1,7 @@
 """A spec, bound to a backend on a device. All layers of one shape run through one."""
 
 import functools
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,13 +17,15 @@ from surefoot.runtime.backends import Choice, Fit
 from surefoot.runtime.opaque import opaque
 from surefoot.tuning.search import choose_after_tuning
 
+AnyBackend = TypeVar("AnyBackend")
 
-class Engine(NamedTuple):
+
+class Engine(NamedTuple, Generic[AnyBackend]):
     key: str  # stands for the engine in a compiled graph, and is the same in every process
-    backend: LinearBackend
+    backend: AnyBackend
 
 
-_ENGINES: dict[str, Engine] = {}
+_ENGINES: dict[str, Engine[LinearBackend]] = {}
 
 
 def choose_backend(asked: str, spec: LinearSpec, values: Tensor) -> Choice:
@@ -43,7 +45,7 @@ def if_aligned(fits: dict[str, Fit], name: str, values: Tensor) -> dict[str, Fit
 
 
 @functools.cache
-def engine_for(name: str, spec: LinearSpec, max_tokens: int, device: torch.device) -> Engine:
+def engine_for(name: str, spec: LinearSpec, max_tokens: int, device: torch.device) -> Engine[LinearBackend]:
     """On the backend of that name. Loads every kernel that the spec can need."""
     record(spec)
     key = repr((spec, max_tokens, str(device), name))

@@ -1,16 +1,15 @@
 """A spec, bound to a backend on a device. All layers of one shape run through one."""
 
 import functools
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from surefoot.devices import gpu_of
-from surefoot.ops.linear.api.engine import if_aligned
+from surefoot.ops.linear.api.engine import Engine, if_aligned
 from surefoot.ops.linear.weight import Stored
 from surefoot.ops.moe.backends import BACKENDS
-from surefoot.ops.moe.backends.base import ExpertsBackend, Layer, RouterLogits, Side, TopK
+from surefoot.ops.moe.backends.base import ExpertsBackend, Layer, Projection, RouterLogits, TopK
 from surefoot.ops.moe.kernels.arguments import Activation, Rule
 from surefoot.ops.moe.spec import ExpertsSpec
 from surefoot.ops.moe.tuning.subjects import WITH_PLANS, subjects_for, winners_for
@@ -19,13 +18,7 @@ from surefoot.runtime.backends import Choice
 from surefoot.runtime.opaque import opaque
 from surefoot.tuning.search import choose_after_tuning
 
-
-class Engine(NamedTuple):
-    key: str  # stands for the engine in a compiled graph, and is the same in every process
-    backend: ExpertsBackend
-
-
-_ENGINES: dict[str, Engine] = {}
+_ENGINES: dict[str, Engine[ExpertsBackend]] = {}
 
 
 def choose_backend(asked: str, spec: ExpertsSpec, w_in: Tensor, w_out: Tensor) -> Choice:
@@ -35,7 +28,7 @@ def choose_backend(asked: str, spec: ExpertsSpec, w_in: Tensor, w_out: Tensor) -
 
 
 @functools.cache
-def engine_for(name: str, spec: ExpertsSpec, max_tokens: int, device: torch.device) -> Engine:
+def engine_for(name: str, spec: ExpertsSpec, max_tokens: int, device: torch.device) -> Engine[ExpertsBackend]:
     """On the backend of that name. Loads every kernel that the spec can need."""
     record(spec)
     key = repr((spec, max_tokens, str(device), name))
@@ -46,9 +39,11 @@ def engine_for(name: str, spec: ExpertsSpec, max_tokens: int, device: torch.devi
     return _ENGINES.setdefault(key, Engine(key, backend))
 
 
-def call_compiled(engine: Engine, layer: Layer, x: Tensor, routing: TopK | RouterLogits, out: Tensor) -> None:
+def call_compiled(
+    engine: Engine[ExpertsBackend], layer: Layer, x: Tensor, routing: TopK | RouterLogits, out: Tensor
+) -> None:
     """It names no layer, so one compiled graph serves all that are alike."""
-    first, second = ([*side.weight.tensors, side.bias, side.input_scale] for side in (layer.first, layer.second))
+    first, second = ([*each.weight.tensors, each.bias, each.input_scale] for each in (layer.first, layer.second))
     tensors, rule = (routing[:3], routing.rule) if isinstance(routing, RouterLogits) else (routing, ())
     options = [float(each) for each in layer.activation], layer.interleaved, layer.expert_map, layer.workspace
     _experts(engine.key, x, list(tensors), [float(each) for each in rule], out, first, second, *options)
@@ -73,8 +68,8 @@ def _experts(
         RouterLogits._make([*tensors, Rule._make([*map(int, rule[:-1]), rule[-1]])]) if rule else TopK._make(tensors)
     )
     backend = _ENGINES[engine].backend
-    sides = zip((first, second), backend.spec.sides, strict=True)
-    up, down = (Side(Stored._make([*each[:3], spec.packed, spec.k]), *each[3:]) for each, spec in sides)
+    projections = zip((first, second), backend.spec.projections, strict=True)
+    up, down = (Projection(Stored._make([*each[:3], spec.packed, spec.k]), *each[3:]) for each, spec in projections)
     layer = Layer(up, down, Activation(int(activation[0]), *activation[1:]), interleaved, expert_map, workspace)
     if len(x):
         backend.bind(layer)(x, routing, out)

@@ -10,7 +10,7 @@ from surefoot.errors import InputError
 from surefoot.ops.linear.api.layer import static_scale
 from surefoot.ops.linear.weight import Weight, format_of, packed_alike
 from surefoot.ops.moe.api import engine, routing
-from surefoot.ops.moe.backends.base import Layer, RouterLogits, Side, TopK
+from surefoot.ops.moe.backends.base import Layer, Projection, RouterLogits, TopK
 from surefoot.ops.moe.backends.workspace import lay_out
 from surefoot.ops.moe.kernels.arguments import GATED, MAX_EXPERTS, Activation
 from surefoot.ops.moe.spec import ACTIVATIONS, MAX_SLOTS, ExpertsSpec
@@ -63,9 +63,9 @@ class Experts:
         self._limit = MAX_SLOTS // spec.top_k if max_tokens is None else _most_tokens(max_tokens, spec)
         self.max_tokens = None if max_tokens is None else self._limit
         scale = static_scale("input_scale", input_scale, fp8_inputs, self.device)
-        first = self._side(stacks[0], ("bias_in", bias_in), scale)
+        first = self._projection(stacks[0], ("bias_in", bias_in), scale)
         scale = static_scale("intermediate_scale", intermediate_scale, fp8_inputs, self.device)
-        second = self._side(stacks[1], ("bias_out", bias_out), scale)
+        second = self._projection(stacks[1], ("bias_out", bias_out), scale)
         function = _activation(activation, limit, interleaved)
         self._choices = spec.experts if expert_map is None else _length_of_map(expert_map, self.device)
         size = None if max_tokens is None else lay_out(spec, self._limit).size
@@ -146,13 +146,13 @@ class Experts:
             self._mix(x, chosen, out)
         return out
 
-    def _side(self, weight: Weight, named_bias: tuple[str, Tensor | None], scale: Tensor | None) -> Side:
+    def _projection(self, weight: Weight, named_bias: tuple[str, Tensor | None], scale: Tensor | None) -> Projection:
         name, bias = named_bias
         if bias is not None:
             checks.tensor(name, bias, weight.shape[:2], (self.dtype, torch.float32), self.device)
             checks.unit_stride(name, bias)
             bias = bias.detach()
-        return Side(weight._stored, bias, scale)
+        return Projection(weight._stored, bias, scale)
 
 
 def _stacks_of(w_in: Weight, w_out: Weight) -> tuple[Weight, Weight]:

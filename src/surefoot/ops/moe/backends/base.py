@@ -12,7 +12,7 @@ from surefoot.ops.moe.spec import ExpertsSpec
 from surefoot.runtime.backends import Backend
 
 
-class Side(NamedTuple):
+class Projection(NamedTuple):
     """One of the two products, for every expert."""
 
     weight: Stored
@@ -23,8 +23,8 @@ class Side(NamedTuple):
 class Layer(NamedTuple):
     """One layer's tensors. They have been checked against the spec."""
 
-    first: Side
-    second: Side
+    first: Projection
+    second: Projection
     activation: Activation
     interleaved: bool = False
     expert_map: Tensor | None = None

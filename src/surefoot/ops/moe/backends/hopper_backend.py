@@ -31,21 +31,21 @@ class HopperBackend(KernelBackend):
 
     @classmethod
     def fit(cls, spec: ExpertsSpec, gpu: Gpu) -> Fit:
-        return linear.HopperBackend.fit(spec.sides[0], gpu)
+        return linear.HopperBackend.fit(spec.projections[0], gpu)
 
     @classmethod
     def tiles(cls, spec: ExpertsSpec, gpu: Gpu) -> Sequence[HopperTile]:
-        return tiles_for(spec.sides[0])
+        return tiles_for(spec.projections[0])
 
     @classmethod
     def gemm_variant(cls, spec: ExpertsSpec, tile: HopperTile, gpu: Gpu) -> Variant:
-        side = spec.sides[0]
+        projection = spec.projections[0]
         constants = HopperConstants(
             CHUNKS="+".join(map(str, tile.chunks)),
             BLOCK_N=tile.block_n,
-            BLOCK_K=step_columns(side),
-            FP8_WEIGHTS=side.is_fp8,
-            FP8_INPUTS=side.fp8_inputs,
+            BLOCK_K=step_columns(projection),
+            FP8_WEIGHTS=projection.is_fp8,
+            FP8_INPUTS=projection.fp8_inputs,
             CONSUMERS=tile.consumers,
             STEPS=tile.steps,
             STAGES=tile.stages,
@@ -54,11 +54,11 @@ class HopperBackend(KernelBackend):
             CONSUMER_REGISTERS=tile.registers,
             GATHERER_REGISTERS=tile.gatherer_registers,
             WARP_MMA=tile.warp_mma,
-            **decoder_constants(side),
+            **decoder_constants(projection),
         )
-        element, width = element_of(side), step_elements(side)
+        element, width = element_of(projection), step_elements(projection)
         maps = Maps(tensor_map(element, _box(tile.block_n, width), width * element.itemsize))
-        declared, registers = gemm_parameters(side, gpu) + parameters(maps=maps), tile.mean_registers
+        declared, registers = gemm_parameters(projection, gpu) + parameters(maps=maps), tile.mean_registers
         return Variant(f"{KERNELS}.hopper.gemm", "gemm", declared, constants, registers=registers, strict=True)
 
     @classmethod
@@ -76,19 +76,20 @@ class HopperBackend(KernelBackend):
 def _decoding(plan: Plan, spec: ExpertsSpec, gpu: Gpu, load: Load) -> int:
     """In proportion to its time, which bounds a 4-bit tile even if it is lowered."""
     tiles, rows = plan.likely_tiles(load), plan.tile.block_n
-    return sum(ceil_div(tiles * ceil_div(side.n, rows), gpu.sms) * side.k for side in spec.sides) * (rows + _IDLE_ROWS)
+    columns = sum(ceil_div(tiles * ceil_div(each.n, rows), gpu.sms) * each.k for each in spec.projections)
+    return columns * (rows + _IDLE_ROWS)
 
 
 class _HopperKernels(Kernels):
     def __init__(self, backend: KernelBackend, layer: Layer) -> None:
         super().__init__(backend, layer)
-        side = backend.spec.sides[0]
-        self._width = step_elements(side)
-        self._stacks = [as_tma_reads(each.weight.values, side) for each in (layer.first, layer.second)]
+        projection = backend.spec.projections[0]
+        self._width = step_elements(projection)
+        self._stacks = [as_tma_reads(each.weight.values, projection) for each in (layer.first, layer.second)]
 
-    def _maps(self, side: int, launch: Launch) -> tuple[bytes, ...]:
-        values, weight = self._stacks[side], cast(Stack, self._sides[side]["weight"])
-        box = _box(launch.schedules[side].rows, self._width)
+    def _maps(self, index: int, launch: Launch) -> tuple[bytes, ...]:
+        values, weight = self._stacks[index], cast(Stack, self._projections[index]["weight"])
+        box = _box(launch.schedules[index].rows, self._width)
         return (_map(values.device.index, weight, values.shape, row_stride(values), values.itemsize, box),)
 
 

@@ -67,10 +67,10 @@ INTEGER = (
 FP4 = (*INTEGER, _T((128, 32), 2, 1, 4, 200, records=4, gatherer_registers=72))
 
 
-def tiles_for(side: LinearSpec) -> Sequence[HopperTile]:
-    if packing := side.packed:
+def tiles_for(projection: LinearSpec) -> Sequence[HopperTile]:
+    if packing := projection.packed:
         return [
             tile._replace(stages=min(tile.stages, most_steps(packing, tile.capacity, tile.block_n) // tile.steps))
             for tile in (INTEGER if packing.decoder == INT4 else FP4)
         ]
-    return FP8 if side.fp8_inputs else WIDENED if side.is_fp8 else DENSE
+    return FP8 if projection.fp8_inputs else WIDENED if projection.is_fp8 else DENSE

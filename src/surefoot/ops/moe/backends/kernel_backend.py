@@ -48,13 +48,13 @@ class KernelBackend(ExpertsBackend):
 
     @classmethod
     def variants(cls, spec: ExpertsSpec, gpu: Gpu) -> list[Variant]:
-        side, rounded = spec.sides[0], _rounded_type(spec, gpu)
+        projection, rounded = spec.projections[0], _rounded_type(spec, gpu)
         phases = (True, True, rounded), (True, False, None), (False, True, None)
         variants = [
             logits_variant(spec.dtype, gpu),
             *(route_variant(width, each, gpu) for each in (None, rounded) for width in ROUTE_WIDTHS),
             *(plan_variant(width, *phase, gpu) for width in PLAN_WIDTHS for phase in phases),
-            *(quantize_variant(side, gpu, width) for width in QUANTIZE_WIDTHS if rounded),
+            *(quantize_variant(projection, gpu, width) for width in QUANTIZE_WIDTHS if rounded),
             *(cls.gemm_variant(spec, tile, gpu) for tile in cls.tiles(spec, gpu)),
             combine_variant(spec.dtype, gpu),
         ]
@@ -76,11 +76,12 @@ class KernelBackend(ExpertsBackend):
         return Kernels(self, layer)
 
     def launch_of(self, plan: Plan, load: Load, routes: bool) -> Launch:
-        (first, second), spec, gpu = self.spec.sides, self.spec, self.gpu
+        (first, second), spec, gpu = self.spec.projections, self.spec, self.gpu
         gemm, schedules = self.gemm_variant(spec, plan.tile, gpu), []
-        for side, divisor in ((first, spec.top_k), (second, 1)):
-            rows, order = plan.rows(load, side.n), (plan.most_tiles(load), plan.band(load))
-            schedules.append(Schedule(rows, ceil_div(side.n, rows), *order, side is second, *fast_divisor(divisor)[1:]))
+        for projection, divisor in ((first, spec.top_k), (second, 1)):
+            rows, order = plan.rows(load, projection.n), (plan.most_tiles(load), plan.band(load))
+            row_tiles, is_second = ceil_div(projection.n, rows), projection is second
+            schedules.append(Schedule(rows, row_tiles, *order, is_second, *fast_divisor(divisor)[1:]))
         items = (each.most_tiles * each.row_tiles for each in schedules)
         up, down = (Step(gemm, min(count, plan.programs or count)) for count in items)
         combine = Step(combine_variant(spec.dtype, gpu), load.tokens * ceil_div(spec.hidden, COMBINE_COLUMNS))
@@ -92,9 +93,9 @@ class KernelBackend(ExpertsBackend):
 
     def _preparations(self, plan: Plan, load: Load, routes: bool) -> list[Step]:
         """With few tokens a launch takes longer than its work, so the last of them also rounds x."""
-        gpu, side, planners = self.gpu, self.spec.sides[0], planners_for(load.slots)
+        gpu, projection, planners = self.gpu, self.spec.projections[0], planners_for(load.slots)
         rounded = _rounded_type(self.spec, gpu)
-        slices = quantize_grid(side, load.tokens, ROUNDED_COLUMNS)[0] if rounded else 0
+        slices = quantize_grid(projection, load.tokens, ROUNDED_COLUMNS)[0] if rounded else 0
         if routes and plan.is_lone(load):
             return [Step(route_variant(load.choices, rounded, gpu), load.tokens + slices)]
         routing = [Step(route_variant(load.choices, None, gpu), load.tokens)] * routes
@@ -103,12 +104,12 @@ class KernelBackend(ExpertsBackend):
         count, place = (
             Step(plan_variant(load.experts, first, not first, None, gpu), planners) for first in (True, False)
         )
-        return [*routing, count, place, *self._rounding(side, load.tokens)]
+        return [*routing, count, place, *self._rounding(projection, load.tokens)]
 
-    def _rounding(self, side: LinearSpec, rows: int) -> list[Step]:
-        width = quantize_width(side)
-        step = Step(quantize_variant(side, self.gpu, width), quantize_grid(side, rows, width)[0])
-        return [step] * rounds_inputs(side, self.gpu)
+    def _rounding(self, projection: LinearSpec, rows: int) -> list[Step]:
+        width = quantize_width(projection)
+        step = Step(quantize_variant(projection, self.gpu, width), quantize_grid(projection, rows, width)[0])
+        return [step] * rounds_inputs(projection, self.gpu)
 
     def _planned_launch(self, tokens: int, choices: int, routes: bool) -> Launch:
         load = Load(tokens, self.spec.top_k, self.spec.experts, choices)
@@ -116,4 +117,4 @@ class KernelBackend(ExpertsBackend):
 
 
 def _rounded_type(spec: ExpertsSpec, gpu: Gpu) -> torch.dtype | None:
-    return spec.dtype if rounds_inputs(spec.sides[0], gpu) else None
+    return spec.dtype if rounds_inputs(spec.projections[0], gpu) else None

@@ -11,7 +11,7 @@ from surefoot.devices import gpu_of
 from surefoot.ops.linear.backends.base import is_aligned, row_stride
 from surefoot.ops.linear.backends.tuned import describe_plans
 from surefoot.ops.linear.kernels.arguments import SCALE_BLOCK
-from surefoot.ops.moe.backends.base import Layer, RouterLogits, Side, TopK
+from surefoot.ops.moe.backends.base import Layer, Projection, RouterLogits, TopK
 from surefoot.ops.moe.backends.plans import Load, Plan
 from surefoot.ops.moe.backends.variants import route_variant
 from surefoot.ops.moe.backends.workspace import Layout, planners_for, scales_stride
@@ -30,7 +30,7 @@ _NO_EXPERTS: Named = {"tiles": (0, 0, 0), "x": (0, 0), "quantized": (0, 0, 0, 0)
 
 
 class Launch(NamedTuple):
-    """A plan for an exact number of tokens, ready to go. Each side has a chain and a schedule."""
+    """A plan for an exact number of tokens, ready to go. Each projection has a chain and a schedule."""
 
     plan: Plan
     load: Load
@@ -47,7 +47,7 @@ class Kernels:
         self._choices = spec.experts if layer.expert_map is None else len(layer.expert_map)
         in_order = args.GROUP_ROWS, args.HALF_ROWS, 1
         gate_and_up = (args.GROUP_ROWS, 1, 2) if layer.interleaved else (args.HALF_ROWS, spec.width, 1)
-        self._sides = (
+        self._projections = (
             _weights_of(layer.first, gate_and_up if spec.gated else in_order) | {"activation": layer.activation},
             _weights_of(layer.second, in_order) | {"activation": _NO_ACTIVATION},
         )
@@ -76,9 +76,9 @@ class Kernels:
             launch = backend.launch_for(tokens, self._choices, False)
             return launch.plan.name + ", one for each slot" * launch.plan.is_lone(launch.load)
 
-        return describe_plans(at, backend.max_tokens, backend.winners, backend.spec.sides[0], backend.gpu)
+        return describe_plans(at, backend.max_tokens, backend.winners, backend.spec.projections[0], backend.gpu)
 
-    def _maps(self, side: int, launch: Launch) -> tuple[bytes, ...]:
+    def _maps(self, index: int, launch: Launch) -> tuple[bytes, ...]:
         """What the backend's `gemm` takes after the portable one's arguments."""
         return ()
 
@@ -107,14 +107,13 @@ class Kernels:
             "sizes": (load.slots, spec.hidden, spec.width),
             "results": (at.results, spec.hidden),
         }
-        for side, own in enumerate((first, second)):
-            chains[side](
-                shared | own | self._sides[side] | {"schedule": schedules[side], "maps": self._maps(side, launch)}
-            )
+        for index, own in enumerate((first, second)):
+            tiling = {"schedule": schedules[index], "maps": self._maps(index, launch)}
+            chains[index](shared | own | self._projections[index] | tiling)
 
-    def _quantized(self, codes: int, scales: int, rows: int, side: Side) -> tuple[int, int, int, int]:
-        by_group = self._backend.spec.block_scales and side.input_scale is None
-        return codes, scales, scales_stride(rows) * by_group, address_of(side.input_scale)
+    def _quantized(self, codes: int, scales: int, rows: int, projection: Projection) -> tuple[int, int, int, int]:
+        by_group = self._backend.spec.block_scales and projection.input_scale is None
+        return codes, scales, scales_stride(rows) * by_group, address_of(projection.input_scale)
 
 
 def route_alone(scored: RouterLogits, out: TopK) -> None:
@@ -141,12 +140,12 @@ def _floats(tensor: Tensor | None) -> tuple[int, ...]:
     return (0, 0, 0) if tensor is None else (tensor.data_ptr(), _KINDS[tensor.dtype], tensor.stride(0))
 
 
-def _weights_of(side: Side, steps: tuple[int, int, int]) -> Named:
-    values, channel_scales, block_scales = side.weight.as_kernels_read()
+def _weights_of(projection: Projection, steps: tuple[int, int, int]) -> Named:
+    values, channel_scales, block_scales = projection.weight.as_kernels_read()
     if block_scales is not None:
-        row_shift = 0 if side.weight.packing else SCALE_BLOCK.bit_length() - 1
+        row_shift = 0 if projection.weight.packing else SCALE_BLOCK.bit_length() - 1
         scales = block_scales.data_ptr(), *block_scales.stride(), row_shift, address_of(channel_scales)
     else:
         scales = address_of(channel_scales), *((0, 0) if channel_scales is None else channel_scales.stride()), 0, 0, 0
     weight = args.Stack(values.data_ptr(), row_stride(values), values.stride(1), *steps)
-    return {"weight": weight, "scales": scales, "bias": _floats(side.bias)}
+    return {"weight": weight, "scales": scales, "bias": _floats(projection.bias)}

@@ -9,7 +9,7 @@ from surefoot.devices import Gpu
 from surefoot.ops.linear.backends import base as linear
 from surefoot.ops.linear.backends.torch_backend import TorchBackend as LinearTwin
 from surefoot.ops.linear.spec import LinearSpec
-from surefoot.ops.moe.backends.base import ExpertsBackend, Layer, Mix, RouterLogits, Side, TopK
+from surefoot.ops.moe.backends.base import ExpertsBackend, Layer, Mix, Projection, RouterLogits, TopK
 from surefoot.ops.moe.kernels.arguments import RELU2
 from surefoot.ops.moe.spec import ExpertsSpec
 from surefoot.runtime.backends import Fit
@@ -62,7 +62,7 @@ class _Twin:
             chosen = TopK(x.new_empty(shape, dtype=torch.int32), x.new_empty(shape, dtype=torch.float32))
             TorchBackend.route(routing, chosen)
             routing = chosen
-        ids, (first, second) = self._local(routing.ids), spec.sides
+        ids, (first, second) = self._local(routing.ids), spec.projections
         results = x.new_zeros(*shape, spec.hidden)
         for expert in ids[ids >= 0].unique().tolist():
             tokens, choices = torch.where(ids == expert)
@@ -91,10 +91,10 @@ class _Twin:
         return activated
 
 
-def _product(spec: LinearSpec, side: Side, expert: int, x: Tensor) -> Tensor:
+def _product(spec: LinearSpec, projection: Projection, expert: int, x: Tensor) -> Tensor:
     """In float32."""
-    bias = None if side.bias is None else side.bias[expert]
-    layer = linear.Layer(side.weight.of_expert(expert), bias, side.input_scale, None)
+    bias = None if projection.bias is None else projection.bias[expert]
+    layer = linear.Layer(projection.weight.of_expert(expert), bias, projection.input_scale, None)
     sums = x.new_empty(len(x), spec.n, dtype=torch.float32)
     LinearTwin(spec, len(x), x.device).bind(layer)(x, sums)
     return sums

@@ -26,18 +26,18 @@ class TritonBackend(KernelBackend):
 
     @classmethod
     def fit(cls, spec: ExpertsSpec, gpu: Gpu) -> Fit:
-        return linear.TritonBackend.fit(spec.sides[0], gpu)
+        return linear.TritonBackend.fit(spec.projections[0], gpu)
 
     @classmethod
     def tiles(cls, spec: ExpertsSpec, gpu: Gpu) -> list[PortableTile]:
         """With a scale for each row and token, the largest would spill registers."""
-        tiles = [PortableTile(*tile[:4]) for tile in linear.TritonBackend.tiles(spec.sides[0], gpu)]
-        return tiles[:2] if spec.sides[0].is_fp8 else tiles
+        tiles = [PortableTile(*tile[:4]) for tile in linear.TritonBackend.tiles(spec.projections[0], gpu)]
+        return tiles[:2] if spec.projections[0].is_fp8 else tiles
 
     @classmethod
     def gemm_variant(cls, spec: ExpertsSpec, tile: PortableTile, gpu: Gpu) -> Variant:
-        theirs = linear.TritonBackend.gemm_variant(spec.sides[0], linear.PortableTile(*tile), gpu)
-        declared = gemm_parameters(spec.sides[0], gpu)
+        theirs = linear.TritonBackend.gemm_variant(spec.projections[0], linear.PortableTile(*tile), gpu)
+        declared = gemm_parameters(spec.projections[0], gpu)
         return Variant(f"{KERNELS}.gemm", "gemm", declared, theirs.constants, theirs.warps, theirs.stages, strict=True)
 
     @classmethod

@@ -20,12 +20,13 @@ _TILES = args.Tiles(pointer(torch.int32, 16), Type("i32", 16), _INTEGERS)
 _SIZES = Sizes(I32, I32, Type("i32", K_MULTIPLE))  # as `quantize` declares them
 
 
-def gemm_parameters(side: LinearSpec, gpu: Gpu) -> Parameters:
-    weights, step = pointer(stored_dtype(element_of(side), gpu), 16), stride(16 // element_of(side).itemsize)
-    return _inputs(side.dtype, gpu) + parameters(
+def gemm_parameters(projection: LinearSpec, gpu: Gpu) -> Parameters:
+    element = element_of(projection)
+    weights, step = pointer(stored_dtype(element, gpu), 16), stride(16 // element.itemsize)
+    return _inputs(projection.dtype, gpu) + parameters(
         tiles=_TILES,
         schedule=args.Schedule(Type("i32", args.GROUP_ROWS), I32, I32, I32, I32, I32, I32),
-        results=aligned_matrix(side.dtype),
+        results=aligned_matrix(projection.dtype),
         weight=args.Stack(weights, step, step, I32, I32, I32),
         scales=args.Scales(_FLOATS, I64, I64, I64, I32, _FLOATS),
         bias=_ANY_FLOATS,

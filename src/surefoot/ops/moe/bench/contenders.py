@@ -29,7 +29,7 @@ def vllm_triton(case: ExpertsCase) -> Contender | None:
     from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
     from vllm.model_executor.layers.fused_moe.router.fused_topk_router import fused_topk
 
-    (w_in, w_out), config, format = (side._stored for side in case.weights.ours), VllmConfig(), None
+    (w_in, w_out), config, format = (projection._stored for projection in case.weights.ours), VllmConfig(), None
     if case.spec.block_scales:
         format = fp8_w8a8_moe_quant_config(w_in.block_scales, w_out.block_scales, block_shape=[SCALE_BLOCK] * 2)
 

@@ -55,10 +55,10 @@ def _loaded(case: ExpertsCase) -> tuple[Any, Any]:
 
     spec, device = case.spec, case.x.device
     tensors: dict[str, Tensor] = {}
-    for side, (codes, scales) in zip(("w13", "w2"), case.weights.checkpoint, strict=True):
-        tensors |= {f"{side}_weight": codes, f"{side}_weight_scale": scales}
+    for projection, (codes, scales) in zip(("w13", "w2"), case.weights.checkpoint, strict=True):
+        tensors |= {f"{projection}_weight": codes, f"{projection}_weight_scale": scales}
         if spec.packing == NVFP4:
-            tensors[f"{side}_weight_scale_2"] = torch.full((spec.experts,), NVFP4_GLOBAL_SCALE, device=device)
+            tensors[f"{projection}_weight_scale_2"] = torch.full((spec.experts,), NVFP4_GLOBAL_SCALE, device=device)
     layer = module_of(**tensors)
     layer.layer_name = "experts"
     layer.moe_config = FusedMoEConfig(

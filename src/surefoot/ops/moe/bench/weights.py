@@ -13,23 +13,23 @@ from surefoot.ops.moe.spec import ExpertsSpec
 
 
 class Weights(Loadable):
-    """Each list has the two sides."""
+    """Each list has the two projections."""
 
     def __init__(self, spec: ExpertsSpec, device: torch.device) -> None:
         super().__init__()
-        self._packing = spec.sides[0].packed
+        self._packing = spec.projections[0].packed
         self.checkpoint: list[tuple[Tensor, Tensor]] = []  # the codes and scales of 4-bit weights
         if packing := self._packing:
             generator = torch.Generator(device).manual_seed(1)
-            self.checkpoint = [four_bit.random(packing, (spec.experts, s.n, s.k), generator) for s in spec.sides]
-            self.ours = [four_bit.ours(packing, *side) for side in self.checkpoint]
+            self.checkpoint = [four_bit.random(packing, (spec.experts, s.n, s.k), generator) for s in spec.projections]
+            self.ours = [four_bit.ours(packing, *projection) for projection in self.checkpoint]
         else:
-            self.ours = [Weight(random_weight(side, device, spec.experts)) for side in spec.sides]
+            self.ours = [Weight(random_weight(projection, device, spec.experts)) for projection in spec.projections]
 
     def matrices(self, expert: int) -> list[Tensor]:
         if packing := self._packing:
             return [four_bit.dequantize(packing, c[expert], s[expert], torch.float32) for c, s in self.checkpoint]
-        return [side._stored.of_expert(expert).dequantize() for side in self.ours]
+        return [projection._stored.of_expert(expert).dequantize() for projection in self.ours]
 
 
 @functools.lru_cache(maxsize=1)

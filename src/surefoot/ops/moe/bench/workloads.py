@@ -30,7 +30,7 @@ class ExpertsWorkload(NamedTuple):
         """The weights of the experts that are likely to be chosen, x and the result."""
         spec, few = self.spec, self.favourites
         chosen = few + Load(self.tokens, spec.top_k - few, spec.experts - few, spec.experts - few).likely_experts
-        return round(chosen * self._weights * spec.sides[0].bytes_per_weight) + 4 * self.tokens * spec.hidden
+        return round(chosen * self._weights * spec.projections[0].bytes_per_weight) + 4 * self.tokens * spec.hidden
 
     @property
     def flops(self) -> int:

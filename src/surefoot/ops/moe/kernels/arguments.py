@@ -65,7 +65,7 @@ class Counters(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """How one side's product is cut into items."""
+    """How one projection's product is cut into items."""
 
     rows: Any  # of the weight in a tile, up to BLOCK_N
     row_tiles: Any
@@ -77,7 +77,7 @@ class Schedule(NamedTuple):
 
 
 class Stack(NamedTuple):
-    """All the experts' matrices of one side. See `epilogue.weight_rows`."""
+    """All the experts' matrices of one projection. See `epilogue.weight_rows`."""
 
     base: Any
     expert_stride: Any

@@ -10,7 +10,7 @@ from surefoot.ops.linear.backends.tuned import BANDS
 from surefoot.ops.linear.backends.variants import rounds_inputs
 from surefoot.ops.linear.tuning.bands import Call
 from surefoot.ops.linear.tuning.probe import random_weight
-from surefoot.ops.moe.backends.base import ExpertsBackend, Layer, Side, TopK
+from surefoot.ops.moe.backends.base import ExpertsBackend, Layer, Projection, TopK
 from surefoot.ops.moe.backends.torch_backend import TorchBackend
 from surefoot.ops.moe.backends.workspace import lay_out
 from surefoot.ops.moe.spec import ACTIVATIONS, ExpertsSpec
@@ -23,9 +23,9 @@ class Probe:
 
     def __init__(self, spec: ExpertsSpec, device: torch.device) -> None:
         gpu = gpu_of(device)
-        self.layers, rounds = _LAYERS if gpu.is_real else 1, rounds_inputs(spec.sides[0], gpu)
+        self.layers, rounds = _LAYERS if gpu.is_real else 1, rounds_inputs(spec.projections[0], gpu)
         self.tolerance = 4e-2 if rounds else 1e-2  # a last bit of an activation can change its code in e4m3
-        first, second = (Side(random_weight(side, device, spec.experts)) for side in spec.sides)
+        first, second = (Projection(random_weight(projection, device, spec.experts)) for projection in spec.projections)
         workspace = torch.empty(lay_out(spec, _MOST_TOKENS).size, dtype=torch.uint8, device=device)
         self._layer = Layer(first, second, ACTIVATIONS["silu" if spec.gated else "relu2"], workspace=workspace)
         self._x = torch.randn(_MOST_TOKENS, spec.hidden, dtype=spec.dtype, device=device)

@@ -26,9 +26,9 @@ class TileSubject(BandSubject[ExpertsSpec]):
 
     @property
     def bucket(self) -> str:
-        spec, side = self.spec, self.spec.sides[0]
-        shape = f"{spec.top_k} of {spec.experts}, {side.n} x {side.k} and {spec.hidden} x {spec.width}"
-        return f"{shape}, {side.describe_format()}, {self.band.describe()}"
+        spec, projection = self.spec, self.spec.projections[0]
+        shape = f"{spec.top_k} of {spec.experts}, {projection.n} x {projection.k} and {spec.hidden} x {spec.width}"
+        return f"{shape}, {projection.describe_format()}, {self.band.describe()}"
 
     def plans(self) -> list[Plan]:
         spec = self.spec
