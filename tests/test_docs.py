@@ -1,4 +1,4 @@
-"""The examples in the docs run, and the pages of settings and of JSON keys are complete."""
+"""The examples in the docs run, the links lead somewhere, and the pages of settings and of JSON keys are complete."""
 
 import re
 import runpy
@@ -42,3 +42,16 @@ def test_every_json_key_is_documented():
     named = set(re.findall(r"`(\w+)`", (ROOT / "docs/json.md").read_text(encoding="utf-8")))
     keys = {key for report in reports.KEYS.values() for names in report.values() for key in (names or "").split()}
     assert keys - named == set(reports.SPEC.split()) - {"dtype", "kv_dtype", "batch_invariant"}
+
+
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_every_link_within_the_project_has_its_file_and_heading(page):
+    for name, anchor in re.findall(r"\]\((?!https:)([\w./-]*)#?([\w-]*)\)", prose_of(page)):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        headings = re.findall(r"^#+ (.*)", prose_of(target), re.MULTILINE) if anchor else [""]
+        assert anchor in (re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings), name

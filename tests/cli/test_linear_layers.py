@@ -62,10 +62,18 @@ def test_a_model_s_bundle_has_their_kernels_and_one_from_before_them_passes_with
     assert (status, tried, "linear kernels for qwen3 on h100" in note) == (0, [], True)
     assert "elementwise kernels for qwen3 on h100" in small
     assert "--attention-backend SUREFOOT and `surefoot generate` on a GPU need them" in note
+    status, _, errors = surefoot("doctor", model, "--attention-backend", "SUREFOOT")
+    assert (status, "of its kernels, and SUREFOOT_COMPILE is off" in errors) == (1, True)
 
     assert surefoot("bundle", "build", model, "--target", "h100", "--out", offline)[0] == 0
-    status, tried, notes = examine(surefoot, model)
-    assert (status, len(tried), notes) == (0, 2, [])
+    for backend in ("CUSTOM", "SUREFOOT"):
+        status, tried, notes = examine(surefoot, model, "--attention-backend", backend)
+        assert (status, len(tried), notes) == (0, 2, [])
+
+
+def test_the_doctor_refuses_a_backend_that_is_not_ours(surefoot):
+    status, _, errors = surefoot("doctor", "--attention-backend", "FLASH_ATTN")
+    assert (status != 0, "it must be SUREFOOT or CUSTOM" in errors) == (True, True)
 
 
 @no_gpu

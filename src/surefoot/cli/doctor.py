@@ -34,6 +34,9 @@ def doctor(
     page_size: options.PageSize = 16,
     batch_invariant: options.BatchInvariant = False,
     server: options.ServerName = None,
+    attention_backend: Annotated[
+        str, typer.Option(help="As given to vLLM. SUREFOOT also needs the kernels of linear layers, experts and norms.")
+    ] = "CUSTOM",
     as_json: options.Json = False,
 ) -> None:
     """Show the host, the settings, the bundles and the backends, and test them. Exits with 1 if serving would fail."""
@@ -45,6 +48,8 @@ def doctor(
     from surefoot.ops.limits import Limits
     from surefoot.runtime.finder import why_no_compiler
 
+    if attention_backend.upper() not in ("SUREFOOT", "CUSTOM"):
+        raise InputError(f"--attention-backend is {attention_backend!r}; it must be SUREFOOT or CUSTOM.")
     gpu = None if target is None else options.parse_target(target)
     limits = Limits(max_requests=max_requests, max_tokens=max_tokens, max_context=max_context)
     servers = _likely_servers(page_size, gpu is None) if server is None else [options.parse_server(server)]
@@ -67,7 +72,7 @@ def doctor(
     if served and place and servers == [Server.VLLM] and (reason := why_tower_stays(served, place)):
         log(f"warning: The vision tower stays vLLM's, so it is not checked: {reason}.")
         served = served.without_tower()
-    report = examine(served, limits, gpu)
+    report = examine(served, limits, gpu, needs_all=attention_backend.upper() == "SUREFOOT")
     if verdict and verdict.verdict == "not served":
         report.problems.append(verdict.reason)
     elif verdict and verdict.verdict == "cannot tell" and (reason := why_no_compiler()):

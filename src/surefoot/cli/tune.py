@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 _INTERRUPTED = 130  # as a shell reports Ctrl-C
 _LONGEST_BUDGET = 86_400
 
+_OPERATOR_HELP = "Tune only this, such as linear or moe. May repeat. Default: attention and sampling."
+
 
 def tune(
     model: Annotated[str, typer.Argument(metavar="MODEL", help=options.MODEL_HELP)],
@@ -33,7 +35,7 @@ def tune(
     fresh: Annotated[bool, typer.Option("--fresh", help="Repeat the trials that an earlier run made.")] = False,
     operators: Annotated[
         list[str] | None,
-        typer.Option("--operator", metavar="NAME", help="Tune only this. May repeat. Default: attention and sampling."),
+        typer.Option("--operator", metavar="NAME", help=_OPERATOR_HELP),
     ] = None,
     tp: options.Tp = 1,
     dtype: options.Dtype = "auto",

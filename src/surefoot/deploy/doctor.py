@@ -74,8 +74,11 @@ class Report:
     problems: list[str] = field(default_factory=list)  # each would make serving fail
 
 
-def examine(model: Model | None, limits: Limits, target: Gpu | None = None) -> Report:
-    """Operations run on this host. Bundles are held against ``target``, else its GPU, else their own targets."""
+def examine(model: Model | None, limits: Limits, target: Gpu | None = None, needs_all: bool = False) -> Report:
+    """Operations run on this host. Bundles are held against ``target``, else its GPU, else their own targets.
+
+    Unless the server ``needs_all`` of a model's kernels, the lack of an optional one is only a note.
+    """
     device = resolve("cuda" if torch.cuda.is_available() else "cpu")
     local = gpu_of(device) if device.type == "cuda" else None
     driver = driver_version() if local and local.capability else None
@@ -95,8 +98,9 @@ def examine(model: Model | None, limits: Limits, target: Gpu | None = None) -> R
     is_for_here = not deployments or (local is not None and target is None)
     cuda, unbundled = driver[0] if driver and is_for_here else None, set()
     for deployment in deployments:
-        _check_coverage(report, deployment, stores, cuda)
-        unbundled |= _note_optional_gaps(report, deployment, stores, cuda)
+        _check_coverage(report, deployment if needs_all else deployment.required(), stores, cuda)
+        if not needs_all:
+            unbundled |= _note_optional_gaps(report, deployment, stores, cuda)
         if not is_for_here:
             report.problems += _setting_problems(_one_model(deployment), limits)
     with settings.set_aside([settings.RECORD, *(() if is_for_here else _host_settings())]):
@@ -153,11 +157,11 @@ def _as_served_here(model: Model | None, local: Gpu | None) -> list[Deployment]:
     return []
 
 
-def _check_coverage(report: Report, deployment: Deployment, stores: Sequence[Store], driver: int | None) -> None:
+def _check_coverage(report: Report, required: Deployment, stores: Sequence[Store], driver: int | None) -> None:
     """With a ``driver`` it is for this host, whose cache may fill a gap. Another host will not have that cache."""
     folders = table.folders() if driver else [store.folder for store in stores]
     tuned = {key: result for folder in reversed(folders) for key, result in table.results_in(folder).items()}
-    gpu, required = deployment.gpu, deployment.required()
+    gpu = required.gpu
     variants = list(dict.fromkeys([*required.needed(), *winning_variants(required, tuned)]))
     binaries, misses = finder.search(stores, variants, gpu, driver)
     gaps = finder.describe_misses(misses.values()) if stores else ""
@@ -165,7 +169,7 @@ def _check_coverage(report: Report, deployment: Deployment, stores: Sequence[Sto
     if driver:
         misses = finder.search([open_cache(settings.CACHE_DIR.get())], list(misses), gpu, driver).misses
     if misses and (reason := finder.why_no_compiler()):
-        problem = f"{deployment.family} on {gpu.name} lacks {len(misses)} of its kernels, and {reason}."
+        problem = f"{required.family} on {gpu.name} lacks {len(misses)} of its kernels, and {reason}."
         report.problems.append(f"{problem} {finder.how_to_build(gpu, stores)}")
 
 
