@@ -1,5 +1,6 @@
 """What tests of every area share."""
 
+import os
 from contextlib import contextmanager
 
 import pytest
@@ -12,6 +13,7 @@ HAS_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0) and not to
 DEVICE = "cuda" if HAS_GPU else "cpu"
 #: The interpreter computes bfloat16 wrongly, so it gets float16.
 HALF = torch.bfloat16 if HAS_GPU else torch.float16
+NEEDS_AN_IDLE_GPU = pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="needs an idle GPU")
 #: Any JSON value.
 JUNK = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5) | st.sampled_from(["..", "/", "\0"]),

@@ -78,7 +78,7 @@ def test_linear_layers_are_timed_on_the_gpu_and_on_the_host(surefoot):
     cases = "--case", "linear-*-qkv-30b-16", "--case", "linear-bf16-qkv-30b-4096"
     status, out, _ = surefoot("bench", *cases, "--rival", "pytorch", "--repeats", 1, "--json")
     ours = [read_report("bench", line)["timings"]["surefoot"] for line in out.splitlines()]
-    assert (status, len(ours)) == (0, 5)
+    assert (status, len(ours)) == (0, 8)
     assert all(timing["us"] > 0 and timing["host_us"] > 0 for timing in ours)
 
 

@@ -46,7 +46,8 @@ def test_every_command_finds_it(tmp_path):
     listing.write_text(listing.read_text().replace("NAMES = (\n", 'NAMES = (\n    "toy",\n'))
 
     save(tmp_path, QWEN3_32B | SMALL)
-    settings = {"CACHE_DIR": str(tmp_path / "cache"), "ATTENTION": "torch", "SAMPLER": "torch"}
+    settings = dict.fromkeys(("ATTENTION", "SAMPLER", "LINEAR", "ELEMENTWISE"), "torch")
+    settings["CACHE_DIR"] = str(tmp_path / "cache")
     environment = os.environ | {f"SUREFOOT_{name}": value for name, value in settings.items()}
     command = [sys.executable, "-c", PROGRAM, json.dumps(COMMANDS)]
     reports = json.loads(subprocess.check_output(command, cwd=tmp_path, env=environment))

@@ -1,7 +1,5 @@
 """At ten times the usual size, results are right and time and memory grow no faster than the work."""
 
-import os
-
 import pytest
 import torch
 
@@ -14,9 +12,9 @@ from tests.linear.case import Case
 from tests.moe.case import Case as ExpertsCase
 from tests.sampling.reference import bounds
 from tests.sampling.rows import make_row
-from tests.support import DEVICE, HALF, capture, ints
+from tests.support import DEVICE, HALF, NEEDS_AN_IDLE_GPU, capture, ints
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="needs an idle GPU")]
+pytestmark = [pytest.mark.gpu, NEEDS_AN_IDLE_GPU]
 
 NOISE = 1.03  # between medians of the same graph
 

@@ -122,6 +122,7 @@ def compressed_tensors_4_bit(model, folder, preset):
 
 
 def modelopt(source, folder, calibration):
+    pytest.importorskip("modelopt")
     from modelopt.torch import export, quantization
 
     model = quantization.quantize(_load(source), quantization.FP8_DEFAULT_CFG, lambda model: model(calibration))

@@ -120,6 +120,7 @@ def our_own_draws(model):
 )
 def test_our_sampler_takes_over(tmp_path, backend, env, attention):
     model = miniature(tmp_path, "qwen3", head_dim=32, num_hidden_layers=1)  # the least head that vLLM's kernel takes
+    env = env | {"TRITON_F32_DEFAULT": "ieee"}  # or vLLM's kernel would multiply in TF32
     ((result,),), log = engine.run(model, [[(PROMPT, SEEDED)]], env, attention_backend=backend)
     assert len(re.findall(rf"Surefoot: attention {attention}, sampler (triton|torch),", log)) == 1
     assert result["tokens"] == our_own_draws(model)

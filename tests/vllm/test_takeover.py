@@ -14,7 +14,7 @@ import transformers
 
 from surefoot.deploy.servers import UNCOMPILED_FAMILIES
 from tests.integrations.models import WITH_EXPERTS, miniature_config
-from tests.support import HAS_HOPPER
+from tests.support import HAS_HOPPER, NEEDS_AN_IDLE_GPU
 from tests.vllm import checkpoints, engine
 from tests.vllm.checkpoints import NEEDS_FP8
 from tests.vllm.test_generation import PROMPTS, largest_error
@@ -195,6 +195,7 @@ def test_the_user_may_still_ask_for_torch_compile(tmp_path, form):
 
 
 @pytest.mark.gpu
+@NEEDS_AN_IDLE_GPU
 def test_with_a_cache_that_vllm_sizes_itself(tmp_path):
     """Its graphs are then captured over a cache that is mostly not yet mapped."""
     model = miniature(tmp_path, "qwen3")
