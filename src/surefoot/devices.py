@@ -34,6 +34,11 @@ class Gpu:
         return self.name == self.arch
 
     @property
+    def has_tensor_memory(self) -> bool:
+        """Where the tensor cores keep their accumulators, in 512 columns."""
+        return self.capability // 10 in (10, 11)
+
+    @property
     def has_pdl(self) -> bool:
         """Whether a kernel can start while the one before it drains (programmatic dependent launch)."""
         return self.capability >= 90

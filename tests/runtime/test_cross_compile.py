@@ -86,6 +86,12 @@ def test_a_decode_s_4_bit_product_compiles_and_fits(gpu, packing):
     compiled_shared_bytes(backend.gemm_variant(spec, backend.plans(spec, gpu, tokens=1)[0].tile, gpu), gpu)
 
 
+def test_the_largest_4_bit_tile_fits_in_tensor_memory():
+    spec, gpu = LinearSpec(n=4096, k=4096, weight_dtype=torch.uint8, packing="int4-g32"), GPUS["b200"]
+    backend = LINEAR_BACKENDS.supporting(spec, gpu)[0]
+    compiled_shared_bytes(backend.gemm_variant(spec, backend.tiles(spec, gpu)[-1], gpu), gpu)
+
+
 @each_target
 def test_a_small_operator_of_each_kind_compiles_and_fits(gpu):
     """The other sizes and styles are left to the slow test."""

@@ -47,6 +47,8 @@ class TritonBackend(KernelBackend):
             return [PortableTile(16, 64, PACKED_COLUMNS if spec.packed else 32)]
         block_k = PACKED_COLUMNS if spec.packed else SCALE_BLOCK if spec.is_fp8 else 64
         tiles = [PortableTile(16, 64, block_k), PortableTile(64, 64, block_k), PortableTile(128, 128, block_k, 8)]
+        if gpu.has_tensor_memory and spec.packed:
+            return tiles[:2]  # a step is four products, and it cannot hold four of the largest tile's
         return tiles[1:2] if spec.batch_invariant and gpu.is_real and not gpu.capability else tiles
 
     @classmethod
