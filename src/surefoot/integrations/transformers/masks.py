@@ -191,6 +191,7 @@ def _captured(function: Any) -> Any:
 
 def _require(condition: Tensor, message: str) -> None:
     if torch.compiler.is_compiling() or is_capturing(condition.device):
-        torch._assert_async(condition, message)  # a graph cannot wait for the answer, but it can stop the run
+        # A graph cannot wait for the answer, but it can stop the run. On a GPU that takes at most 254 characters.
+        torch._assert_async(condition, message.partition(". ")[0])
     elif not condition:
         raise InputError(message)
