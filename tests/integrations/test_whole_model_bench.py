@@ -32,9 +32,29 @@ def test_engines_run_in_turn_where_they_would_not_fit(monkeypatch, tmp_path, cap
         )
 
     monkeypatch.setattr(whole_model, "Engine", start)
-    whole_model.main(model, logs=tmp_path, **options)
+    whole_model.main([model], logs=tmp_path, **options)
     assert max(counts) == most
     assert [json.loads(line)["speed_up"] for line in capsys.readouterr().out.splitlines()] == [{"surefoot": 3}] * 6
+
+
+def test_several_models_start_side_by_side_and_none_is_timed_until_all_are_up(monkeypatch, tmp_path, capsys):
+    events = []
+
+    def start(folder, backend, arguments, environment, log):
+        def seconds(work, on_gpu=False):
+            events.append(log.stem)
+            return work[0][2] * (len(log.stem.rpartition("-")[0]) if backend is None else 1)
+
+        log.write_text("init engine (profile) took 1 s")
+        return SimpleNamespace(seconds=seconds, close=lambda: events.append("closed"))
+
+    monkeypatch.setattr(whole_model, "Engine", start)
+    whole_model.main(["qwen3-8b", "gpt-oss-20b"], logs=tmp_path)
+    assert events[:2] == ["qwen3-8b-default", "gpt-oss-20b-default"]
+    assert events[: events.index("qwen3-8b-surefoot")].count("closed") == 2
+    lines = map(json.loads, capsys.readouterr().out.splitlines())
+    steps = {line["model"]: line["speed_up"]["surefoot"] for line in lines if line["measure"] == "step of 8"}
+    assert steps == {"qwen3-8b": 8, "gpt-oss-20b": 11}
 
 
 @pytest.mark.parametrize(

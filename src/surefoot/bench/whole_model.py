@@ -1,7 +1,8 @@
 """A decode step, a prefill and the start under vLLM, beside its defaults: ``python -m surefoot.bench.whole_model``.
 
 The engines share the GPU. They start together, each with empty caches of its own, and then take turns. Where they
-would not fit, each runs alone. Give Surefoot a bundle, or its start includes compiling its kernels.
+would not fit, each runs alone. Several models start side by side, first on one engine and then on the next.
+Give Surefoot a bundle, or its start includes compiling its kernels.
 """
 
 import json
@@ -10,8 +11,8 @@ import statistics
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -103,7 +104,7 @@ def init_engine_ms(log: Path) -> float:
 
 
 def main(
-    model: Annotated[str, typer.Argument(help=f"One of {', '.join(MODELS)}.")],
+    models: Annotated[list[str], typer.Argument(help=f"Of {', '.join(MODELS)}. They must fit on the GPU together.")],
     logs: Annotated[
         Path, typer.Option(help="The folder for the engines' logs.", exists=True, file_okay=False)
     ] = Path(),
@@ -111,39 +112,61 @@ def main(
     repeats: Annotated[int, typer.Option(min=1, max=100)] = 3,
     layers: Annotated[int | None, typer.Option(min=1, help="Only the first ones, for a short trial.")] = None,
     together: Annotated[
-        bool | None, typer.Option("--together/--in-turn", help="Default: in turn if two engines would not fit.")
+        bool | None,
+        typer.Option("--together/--in-turn", help="Default: in turn for several models, or one that is too large."),
     ] = None,
 ) -> None:
     """Prints a line of JSON for each measure, with each engine's milliseconds and its speed-up over vLLM's defaults."""
     names = list(dict.fromkeys(engine or list(ENGINES)[:2]))
-    if model not in MODELS or set(names) - set(ENGINES):
+    if set(models) - set(MODELS) or set(names) - set(ENGINES):
         raise typer.BadParameter(f"the models are {', '.join(MODELS)}, and the engines {', '.join(ENGINES)}.")
-    config = with_layers(MODELS[model], layers) if layers else MODELS[model]
+    configs = {model: with_layers(MODELS[model], layers) if layers else MODELS[model] for model in models}
     if together is None:
-        together = model not in LARGE or len(names) * config["num_hidden_layers"] <= MODELS[model]["num_hidden_layers"]
-    results: defaultdict[str, dict[str, float]] = defaultdict(dict)
+        together = len(configs) == 1 and _fit_together(models[0], configs[models[0]], len(names))
+    results: defaultdict[tuple[str, str], dict[str, float]] = defaultdict(dict)
     for group in [names] if together else [[name] for name in names]:
-        for label, times in _run(model, config, {name: logs / f"{model}-{name}.log" for name in group}, repeats):
-            results[label] |= times
-            _print(model, label, results[label], is_final=names[-1] in group)
+        for model, label, times in _run(configs, group, logs, repeats):
+            results[model, label] |= times
+            _print(model, label, results[model, label], is_final=names[-1] in group)
+
+
+def _fit_together(model: str, config: Mapping[str, Any], engines: int) -> bool:
+    return model not in LARGE or engines * config["num_hidden_layers"] <= MODELS[model]["num_hidden_layers"]
 
 
 def _run(
-    model: str, config: Mapping[str, Any], logs: Mapping[str, Path], repeats: int
-) -> Iterator[tuple[str, dict[str, float]]]:
-    """Each measure of the engines that have a log, which share the GPU."""
+    configs: Mapping[str, Mapping[str, Any]], names: Sequence[str], logs: Path, repeats: int
+) -> Iterator[tuple[str, str, dict[str, float]]]:
+    """Each model's measures on these engines, which all share the GPU."""
     sizes = Sizes()
     with ExitStack() as stack:
-        folder, engines = Path(stack.enter_context(tempfile.TemporaryDirectory())), {}
-        (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
-        for name, log in logs.items():
-            backend, environment = ENGINES[name]
-            environment = environment | {cache: str(folder / name / cache) for cache in _CACHES}
-            arguments = arguments_for(config, sizes) | ARGUMENTS.get(model, {})
-            engines[name] = stack.enter_context(closing(Engine(folder, backend, arguments, environment, log)))
-        yield from race(engines, sizes, repeats)
-        yield "GPU's time in a step of 1", {name: gpu_step_ms(each, sizes) for name, each in engines.items()}
-        yield "init engine", {name: init_engine_ms(log) for name, log in logs.items()}
+        started = {
+            model: {name: stack.enter_context(_started(model, config, name, sizes, logs)) for name in names}
+            for model, config in configs.items()
+        }
+        for engines in started.values():  # none is timed while another still starts
+            for engine in engines.values():
+                engine.seconds([(1, sizes.prompt, 1)])
+        for model, engines in started.items():
+            for label, times in race(engines, sizes, repeats):
+                yield model, label, times
+            yield model, "GPU's time in a step of 1", {name: gpu_step_ms(each, sizes) for name, each in engines.items()}
+            yield model, "init engine", {name: init_engine_ms(_log_of(model, name, logs)) for name in names}
+
+
+@contextmanager
+def _started(model: str, config: Mapping[str, Any], name: str, sizes: Sizes, logs: Path) -> Iterator[Engine]:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config), encoding="utf-8")
+        backend, environment = ENGINES[name]
+        environment = environment | {cache: str(Path(folder, cache)) for cache in _CACHES}
+        arguments = arguments_for(config, sizes) | ARGUMENTS.get(model, {})
+        with closing(Engine(Path(folder), backend, arguments, environment, _log_of(model, name, logs))) as engine:
+            yield engine
+
+
+def _log_of(model: str, name: str, logs: Path) -> Path:
+    return logs / f"{model}-{name}.log"
 
 
 def _print(model: str, measure: str, times: Mapping[str, float], is_final: bool) -> None:
