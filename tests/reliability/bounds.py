@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from surefoot.ops.linear.weight import Stored
+
 #: The interpreter's operations on memory, each with the place of its addresses and of its mask among the arguments.
 ACCESSES = {"create_masked_load": (0, 1), "create_masked_store": (0, 2), "create_atomic_rmw": (1, 3)}
 
@@ -32,6 +34,14 @@ class Extents(TorchFunctionMode):
         assert inside.all(), f"{int(used[~inside][0, 0]):#x} is out of bounds"
 
 
+def _with_whole_steps(stored, as_kernels_read=Stored.as_kernels_read):
+    """A kernel gets a 4-bit weight as views of each step's first word, and may read the rest of the step too."""
+    if stored.packing:
+        stored.values.data_ptr()
+        stored.block_scales.data_ptr()
+    return as_kernels_read(stored)
+
+
 @contextmanager
 def checked_accesses():
     from triton.runtime.interpreter import interpreter_builder
@@ -46,5 +56,6 @@ def checked_accesses():
         return check_first
 
     replacements = {name: checked(name, *places) for name, places in ACCESSES.items()}
-    with Extents() as extents, mock.patch.multiple(interpreter_builder, **replacements):
+    whole_steps = mock.patch.object(Stored, "as_kernels_read", _with_whole_steps)
+    with Extents() as extents, whole_steps, mock.patch.multiple(interpreter_builder, **replacements):
         yield
