@@ -50,6 +50,16 @@ def plan(requests, sms=132, vectors=None, spec=SPEC):
         yield Queue(listed, entries(work.split_tiles, queue, split_tiles), params, ends, section)
 
 
+def rooms_of(decode, prefill):
+    """Where each queue's vectors begin and end, without batch invariance."""
+    total = decode.params.vectors + prefill.params.vectors
+    if not (decode.items and prefill.items):
+        return (0, total), (0, total)
+    rows = sum(tile.row_stop - tile.row_start for tile, split in decode.items if split == 0)
+    border = max(decode.params.vectors, min(4 * SPEC.kv_heads * rows, total // 3))
+    return (0, border), (border, total)
+
+
 def length(tile, split):
     return min(tile.keys, tile.stop - tile.start - split * tile.keys)
 
@@ -68,9 +78,7 @@ def length(tile, split):
 def test_the_items_hold_every_row_and_key_once_and_their_results_fit(requests, repeat, sms, vectors):
     requests, rows = requests * repeat, Counter()
     queues = list(plan(requests, sms, vectors))
-    own, total, free = queues[0].params.vectors, sum(queue.params.vectors for queue in queues), 0
-    is_mixed = all(queue.items for queue in queues)
-    for queue, room in zip(queues, (max(own, total // 3) if is_mixed else total, total), strict=True):
+    for queue, (first, end_of_room) in zip(queues, rooms_of(*queues), strict=True):
         tiles = {tile for tile, _ in queue.items}
         assert sorted(queue.items) == sorted((tile, split) for tile in tiles for split in range(tile.splits))
         for tile in tiles:
@@ -79,14 +87,12 @@ def test_the_items_hold_every_row_and_key_once_and_their_results_fit(requests, r
             assert tile.splits == 1 or length(tile, tile.splits - 1) > 0
         assert sorted(queue.split_tiles) == sorted(tile for tile in tiles if tile.splits > 1)
 
-        first = min((tile.vector for tile in queue.split_tiles), default=free)
-        assert first >= free
         free = first
         for tile, end in zip(queue.split_tiles, queue.split_ends, strict=True):
             assert tile.vector == free
             free = tile.vector + tile.splits * SPEC.kv_heads * (tile.row_stop - tile.row_start)
             assert free == first + end
-        assert free <= room
+        assert free <= end_of_room
 
         lengths = [tile.keys for tile, _ in queue.items]
         assert all(later <= earlier + lengths[0] / 100 for earlier, later in pairwise(lengths))
