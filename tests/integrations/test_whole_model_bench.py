@@ -1,4 +1,4 @@
-"""Which engines of `bench.whole_model` share the GPU, with stand-ins for them."""
+"""Which engines of `bench.whole_model` share the GPU, and how they are timed, with stand-ins for them."""
 
 import json
 from types import SimpleNamespace
@@ -55,6 +55,17 @@ def test_several_models_start_side_by_side_and_none_is_timed_until_all_are_up(mo
     lines = map(json.loads, capsys.readouterr().out.splitlines())
     steps = {line["model"]: line["speed_up"]["surefoot"] for line in lines if line["measure"] == "step of 8"}
     assert steps == {"qwen3-8b": 8, "gpt-oss-20b": 11}
+
+
+def test_a_compilation_in_most_runs_does_not_count_against_an_engine():
+    stalls = {72: iter([1.0, 4.5, 0]), 8: iter([4.5, 0, 2.0, 1.0]), 1: iter([0, 0, 3.0, 3.0])}
+
+    def seconds(work):
+        ((_, _, tokens),) = work
+        return 0.2 + 0.007 * tokens + next(stalls[tokens])
+
+    times = dict(whole_model.race({"it": SimpleNamespace(seconds=seconds)}, whole_model.Sizes(requests=(64,)), 3))
+    assert times == {"step of 64": {"it": pytest.approx(7)}, "prefill of 4096": {"it": pytest.approx(207)}}
 
 
 @pytest.mark.parametrize(

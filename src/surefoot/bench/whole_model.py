@@ -7,16 +7,15 @@ Give Surefoot a bundle, or its start includes compiling its kernels.
 
 import json
 import re
-import statistics
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
+import numpy as np
 import typer
 
 from surefoot.bench.vllm_engine import Engine
@@ -70,24 +69,21 @@ def _cached_columns(config: Mapping[str, Any]) -> int:
 
 
 def race(engines: Mapping[str, Engine], sizes: Sizes, repeats: int) -> Iterator[tuple[str, dict[str, float]]]:
-    """Each measure, with every engine's median milliseconds. A short run of each comes first, and is not timed."""
+    """Each measure, with every engine's milliseconds. A short run of each comes first, and is not timed."""
 
-    def step(engine: Engine, requests: int) -> float:
-        long, short = (engine.seconds([(requests, sizes.prompt, tokens)]) for tokens in (sizes.long, sizes.short))
-        return (long - short) / (sizes.long - sizes.short)
+    def fastest_ms(*runs: tuple[int, int, int]) -> dict[str, list[float]]:
+        """Not the median: vLLM's own kernels compile for seconds whenever a batch of a new size forms."""
+        times = [[[engine.seconds([run]) for run in runs] for engine in engines.values()] for _ in range(repeats)]
+        return dict(zip(engines, (1e3 * np.min(times, axis=0)).tolist(), strict=True))
 
-    def prefill(engine: Engine) -> float:
-        return engine.seconds([(1, sizes.prefill, 1)])
-
+    prefill, steps = (1, sizes.prefill, 1), sizes.long - sizes.short
     for engine in engines.values():
-        prefill(engine)
-        for requests in sizes.requests:
-            engine.seconds([(requests, sizes.prompt, sizes.short)])
-    measures: dict[str, Callable[[Engine], float]]
-    measures = {f"step of {count}": partial(step, requests=count) for count in sizes.requests}
-    for label, measure in (measures | {f"prefill of {sizes.prefill}": prefill}).items():
-        turns = zip(*([measure(engine) for engine in engines.values()] for _ in range(repeats)), strict=True)
-        yield label, {name: 1e3 * statistics.median(times) for name, times in zip(engines, turns, strict=True)}
+        for run in (prefill, *((count, sizes.prompt, sizes.short) for count in sizes.requests)):
+            engine.seconds([run])
+    for count in sizes.requests:
+        times = fastest_ms((count, sizes.prompt, sizes.long), (count, sizes.prompt, sizes.short))
+        yield f"step of {count}", {name: (long - short) / steps for name, (long, short) in times.items()}
+    yield f"prefill of {sizes.prefill}", {name: ms for name, (ms,) in fastest_ms(prefill).items()}
 
 
 def gpu_step_ms(engine: Engine, sizes: Sizes) -> float:
