@@ -73,8 +73,11 @@ def _serve(pipe: Connection, arguments: dict[str, Any], environment: Mapping[str
         sizes = [(prompt, output) for count, prompt, output in workload for _ in range(count)]
         prompts = [{"prompt_token_ids": torch.randint(vocab, (length,)).tolist()} for length, _ in sizes]
         options = [vllm.SamplingParams(max_tokens=n, ignore_eos=True, detokenize=False, **SAMPLING) for _, n in sizes]
+        engine.sleep(level=0)  # or the first requests would start without the rest, and no two runs would batch alike
+        engine.enqueue(prompts, options, use_tqdm=False)
         if on_gpu:
             engine.collective_rpc("watch_gpu")
         start = time.perf_counter()
-        engine.generate(prompts, options, use_tqdm=False)
+        engine.wake_up(tags=["scheduling"])
+        engine.wait_for_completion(use_tqdm=False)
         pipe.send(engine.collective_rpc("gpu_seconds")[0] if on_gpu else time.perf_counter() - start)

@@ -72,7 +72,7 @@ def race(engines: Mapping[str, Engine], sizes: Sizes, repeats: int) -> Iterator[
     """Each measure, with every engine's milliseconds. A short run of each comes first, and is not timed."""
 
     def fastest_ms(*runs: tuple[int, int, int]) -> dict[str, list[float]]:
-        """Not the median: vLLM's own kernels compile for seconds whenever a batch of a new size forms."""
+        """Not the median: vLLM's own kernels may still compile during a run, which takes seconds."""
         times = [[[engine.seconds([run]) for run in runs] for engine in engines.values()] for _ in range(repeats)]
         return dict(zip(engines, (1e3 * np.min(times, axis=0)).tolist(), strict=True))
 
